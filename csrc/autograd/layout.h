@@ -1,0 +1,59 @@
+// Memory order, as in safe_ops/_layout.py. An order lists dimensions, outermost first.
+#pragma once
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty_strided.h>
+
+#include <algorithm>
+#include <numeric>
+
+namespace safe_ops {
+
+using Order = at::DimVector;
+
+inline Order order_of(const at::Tensor& t) {
+  Order order(t.dim());
+  std::iota(order.begin(), order.end(), 0);
+  if (t.is_contiguous()) return order;
+  const auto strides = t.strides();
+  std::stable_sort(order.begin(), order.end(),
+                   [&](int64_t a, int64_t b) { return strides[a] > strides[b]; });
+  return order;
+}
+
+inline at::DimVector dense_strides(at::IntArrayRef sizes, const Order& order) {
+  at::DimVector strides(sizes.size());
+  int64_t step = 1;
+  for (auto d = order.rbegin(); d != order.rend(); ++d) {
+    strides[*d] = step;
+    step *= std::max<int64_t>(sizes[*d], 1);
+  }
+  return strides;
+}
+
+inline at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides,
+                           const at::Tensor& like, at::ScalarType type) {
+  if (like.is_cpu()) return at::detail::empty_strided_cpu(sizes, strides, type);
+  return at::empty_strided(sizes, strides, like.options().dtype(type));
+}
+
+inline at::Tensor empty_in_order(const at::Tensor& like, const Order& order) {
+  return allocate(like.sizes(), dense_strides(like.sizes(), order), like,
+                  like.scalar_type());
+}
+
+// t itself if it is dense in this order, or else a copy that is.
+inline at::Tensor in_order(const at::Tensor& t, const Order& order) {
+  const auto wanted = dense_strides(t.sizes(), order);
+  for (int64_t d = 0; d < t.dim(); ++d) {
+    if (t.size(d) > 1 && t.stride(d) != wanted[d]) {
+      at::Tensor copy = empty_in_order(t, order);
+      copy.copy_(t);
+      return copy;
+    }
+  }
+  return t;
+}
+
+}  // namespace safe_ops

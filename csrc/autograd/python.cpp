@@ -1,0 +1,114 @@
+// The node's two borders with Python: the hot entry point, and the calls back.
+#include "python.h"
+
+#include <torch/csrc/autograd/python_cpp_function.h>
+
+#include <typeindex>
+
+#include "../bindings.h"
+#include "node.h"
+#include "patch.h"
+
+namespace safe_ops {
+namespace {
+
+struct Callbacks {
+  py::object spare_producer, apply_mask, intercept;
+};
+Callbacks& callbacks = *new Callbacks;  // Never destroyed: Python may be gone at exit.
+
+// Whether nodes of this type save their result. Only Python can tell, so ask it once.
+bool saves_result(const decltype(torch::autograd::Edge::function)& node) {
+  thread_local std::unordered_map<const std::type_info*, bool> known;
+  const torch::autograd::Node& object = *node;
+  const auto found = known.find(&typeid(object));
+  if (found != known.end()) return found->second;
+  const py::gil_scoped_acquire gil;
+  const auto wrapped =
+      py::reinterpret_steal<py::object>(torch::autograd::functionToPyObject(node));
+  if (!wrapped) throw py::error_already_set();
+  return known[&typeid(object)] = py::hasattr(py::type::of(wrapped), "_raw_saved_result");
+}
+
+bool read_number(PyObject* object, double& value) {
+  if (PyFloat_Check(object)) {
+    value = PyFloat_AS_DOUBLE(object);
+    return true;
+  }
+  int overflow = 1;
+  if (PyLong_CheckExact(object)) value = PyLong_AsLongAndOverflow(object, &overflow);
+  return !overflow;
+}
+
+// activate(x, code, a, b, inplace, operand) -> Tensor | None. It bypasses pybind11's
+// argument parsing, which would be a tenth of a small op's time.
+PyObject* activate(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 6 && PyLong_Check(args[1]), "activate() takes six arguments");
+  Call call{int(PyLong_AsLong(args[1]))};
+  const bool has_operand = args[5] != Py_None;
+  if (!THPVariable_CheckExact(args[0]) || !read_number(args[2], call.a) ||
+      !read_number(args[3], call.b) || !PyBool_Check(args[4]) ||
+      (has_operand && !THPVariable_CheckExact(args[5])))
+    Py_RETURN_NONE;
+  const at::Tensor operand = has_operand ? THPVariable_Unpack(args[5]) : at::Tensor();
+  at::Tensor out;
+  {
+    const py::gil_scoped_release no_gil;
+    out = try_activate(THPVariable_Unpack(args[0]), call, args[4] == Py_True, operand);
+  }
+  return THPVariable_Wrap(std::move(out));
+  END_HANDLE_TH_ERRORS
+}
+
+// Carries a Python error through the dispatcher and the engine with its type intact.
+template <class... Args>
+at::Tensor call_back(const py::object& function, const Args&... args) {
+  const py::gil_scoped_acquire gil;
+  try {
+    const py::object result = function(args...);
+    return result.is_none() ? at::Tensor() : result.cast<at::Tensor>();
+  } catch (py::error_already_set& error) {
+    error.restore();
+    python_error carried;
+    carried.persist();
+    throw carried;
+  }
+}
+
+}  // namespace
+
+void python::spare_producer(const at::Tensor& x) {
+  const auto& producer = x.is_view() ? x._base().grad_fn() : x.grad_fn();
+  if (producer && saves_result(producer)) call_back(callbacks.spare_producer, x);
+}
+
+at::Tensor python::apply_mask(const at::Tensor& grad, const at::Tensor& mask,
+                              const at::Tensor& order, const Call& call,
+                              const std::vector<at::Tensor>& anchored_to) {
+  return call_back(callbacks.apply_mask, grad, mask, order, call.formula, call.a,
+                   anchored_to);
+}
+
+at::Tensor python::intercept(const at::Tensor& x, const Call& call, bool inplace) {
+  return call_back(callbacks.intercept, x, call.formula, call.a, inplace);
+}
+
+void bind_autograd(py::module_& module) {
+  static PyMethodDef methods[] = {
+      {"activate", PyCFunction(reinterpret_cast<void*>(activate)), METH_FASTCALL}, {}};
+  if (PyModule_AddFunctions(module.ptr(), methods)) throw py::error_already_set();
+  module.def("serve", [](const std::string& device, bool served) {
+    serve(c10::Device(device).type(), served);
+  });
+  module.def("set_node_callbacks", [](py::object spare_producer, py::object apply_mask) {
+    callbacks.spare_producer = std::move(spare_producer);
+    callbacks.apply_mask = std::move(apply_mask);
+  });
+  module.def("set_patched", [](const std::string& name, bool on, py::object intercept) {
+    callbacks.intercept = std::move(intercept);
+    set_patched(name, on);
+  });
+}
+
+}  // namespace safe_ops

@@ -1,0 +1,21 @@
+// The rare cases that the C++ node hands to Python. Each takes the GIL itself.
+#pragma once
+
+#include <torch/csrc/autograd/function.h>
+
+#include "../primitives.h"
+
+namespace safe_ops::python {
+
+// Gives the node that produced x a copy of x, if it saved x as its result.
+void spare_producer(const at::Tensor& x);
+
+// Backward for a gradient that is batched, a subclass, or under a dispatch mode.
+at::Tensor apply_mask(const at::Tensor& grad, const at::Tensor& mask,
+                      const at::Tensor& order, const Call& call,
+                      const std::vector<at::Tensor>& anchored_to);
+
+// A patched op that the node declined. Undefined where the stock op should run.
+at::Tensor intercept(const at::Tensor& x, const Call& call, bool inplace);
+
+}  // namespace safe_ops::python

@@ -1,0 +1,14 @@
+// Compiled once per instruction set, with -DSAFE_OPS_ISA=<name> -DSAFE_OPS_<name>.
+#include "line_loops.h"
+#include "map_loops.h"
+#include "pool_loops.h"
+
+#define SAFE_OPS_QUOTE(name) #name
+#define SAFE_OPS_NAME(name) SAFE_OPS_QUOTE(name)
+
+namespace safe_ops::cpu {
+
+const Loops SAFE_OPS_ISA = {
+    SAFE_OPS_NAME(SAFE_OPS_ISA), map, pack, argmax, put, pool, unpool};
+
+}  // namespace safe_ops::cpu

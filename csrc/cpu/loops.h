@@ -1,0 +1,29 @@
+// The single-threaded loops of one instruction set. Each does the units [begin, end).
+#pragma once
+
+#include "../kernels.h"
+
+namespace safe_ops::cpu {
+
+constexpr int64_t kWord = 64;      // Elements in a unit of map and pack: one mask word.
+constexpr int64_t kColumns = 256;  // Neighbouring lines in a unit of argmax.
+
+struct Loops {
+  const char* name;
+  // With stream, stores bypass the cache, and out must be aligned to 64 bytes.
+  void (*map)(const Map&, int64_t begin, int64_t end, bool stream);
+  void (*pack)(const Pack&, int64_t begin, int64_t end);
+  void (*argmax)(const Lines&, int64_t begin, int64_t end);
+  void (*put)(const Lines&, int64_t begin, int64_t end);
+  void (*pool)(const Pool&, int64_t begin, int64_t end);
+  void (*unpool)(const Pool&, int64_t begin, int64_t end);
+};
+
+inline int64_t argmax_units(const Lines& l) {
+  return l.outer * ceil_div(l.inner, kColumns);
+}
+inline int64_t pool_units(const Pool& p) { return p.planes * p.height.out; }
+
+extern const Loops plain, avx2, avx512, neon;
+
+}  // namespace safe_ops::cpu

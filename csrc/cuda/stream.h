@@ -1,0 +1,11 @@
+// All that the CUDA kernels need from torch, kept apart so that nvcc reads no torch header.
+#pragma once
+
+namespace safe_ops::cuda {
+
+// The current stream of the current device. The caller holds the device guard.
+void* current_stream();
+
+[[noreturn]] void launch_failed(const char* reason);
+
+}  // namespace safe_ops::cuda

@@ -1,0 +1,246 @@
+// What one thread of each CUDA kernel does. A body shares nothing with its neighbours,
+// so that the same code runs in a host loop over every block and thread, with no GPU.
+#pragma once
+
+#include "../kernels.h"
+
+namespace safe_ops::cuda {
+
+SAFE_OPS_INLINE bool aligned(const void* pointer) {
+  return uintptr_t(pointer) % 16 == 0;
+}
+
+// Moves 16 bytes in one instruction. The host, like the device, needs them aligned.
+SAFE_OPS_INLINE void move16(void* to, const void* from) {
+#ifdef __CUDA_ARCH__
+  *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
+#else
+  if (!aligned(to) || !aligned(from)) __builtin_trap();
+  memcpy(to, from, 16);
+#endif
+}
+
+// Divides index by size and returns the remainder. 64-bit division is slow on a GPU.
+SAFE_OPS_INLINE int64_t split(int64_t& index, int64_t size) {
+  const int64_t whole = index;
+  index = (whole | size) >> 32 ? whole / size : uint32_t(whole) / uint32_t(size);
+  return whole - index * size;
+}
+
+// Eight elements, and so one whole byte of the mask.
+template <class F, class T>
+struct MapThread {
+  struct alignas(16) Group {
+    T at[8];
+  };
+  Map m;
+
+  int64_t threads() const { return ceil_div(m.count, 8); }
+
+  static SAFE_OPS_INLINE void move(void* to, const void* from) {
+#pragma unroll
+    for (unsigned i = 0; i < sizeof(Group); i += 16)
+      move16(static_cast<char*>(to) + i, static_cast<const char*>(from) + i);
+  }
+
+  static SAFE_OPS_INLINE Group load(const T* from, int count) {
+    Group group{};
+    if (count == 8 && aligned(from)) {
+      move(&group, from);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        if (i < count) group.at[i] = from[i];
+    }
+    return group;
+  }
+
+  SAFE_OPS_INLINE Group load_other(int64_t first, int count) const {
+    const T* other = static_cast<const T*>(m.other);
+    if (m.period == m.count) return load(other + first, count);
+    int64_t used = split(first, m.repeat), at = split(first, m.period);
+    if (m.repeat == 1 && at + 8 <= m.period) return load(other + at, count);
+    Group group;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      group.at[i] = other[at];
+      if (++used == m.repeat) used = 0, at = at + 1 == m.period ? 0 : at + 1;
+    }
+    return group;
+  }
+
+  SAFE_OPS_INLINE void operator()(int64_t thread) const {
+    const int64_t first = thread * 8;
+    const int count = int(least(8, m.count - first));
+    Group x = load(static_cast<const T*>(m.x) + first, count), other{};
+    if constexpr (F::kBinary) other = load_other(first, count);
+    unsigned gate = 0, bits = 0;
+    if constexpr (F::kGate != Gate::kNone) gate = m.mask[thread];
+
+    Element<Wide<T>> e{};
+    e.a = Wide<T>(m.a);
+    e.b = Wide<T>(m.b);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      e.x = widen(x.at[i]);
+      e.other = widen(other.at[i]);
+      e.bit = gate >> i & 1;
+      F::apply(e);
+      narrow(e.x, x.at[i]);
+      bits |= unsigned(e.bit) << i;
+    }
+
+    T* out = static_cast<T*>(m.out) + first;
+    if (count == 8 && aligned(out)) {
+      move(out, &x);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        if (i < count) out[i] = x.at[i];
+    }
+    if (F::kSetsBit && m.mask) m.mask[thread] = uint8_t(bits & ((1u << count) - 1));
+  }
+};
+
+// Sixteen flags, and so two bytes of the mask.
+struct PackThread {
+  Pack p;
+
+  int64_t threads() const { return ceil_div(p.count, 16); }
+
+  SAFE_OPS_INLINE void operator()(int64_t thread) const {
+    const int64_t first = thread * 16;
+    if (first + 16 <= p.count && aligned(p.flags)) {
+      alignas(16) uint64_t flags[2];
+      move16(flags, p.flags + first);
+      const uint8_t flip = p.invert ? 0xff : 0;
+      p.mask[thread * 2] = pack_eight(flags[0]) ^ flip;
+      p.mask[thread * 2 + 1] = pack_eight(flags[1]) ^ flip;
+    } else {
+      pack_byte(p, thread * 2);
+      if (first + 8 < p.count) pack_byte(p, thread * 2 + 1);
+    }
+  }
+};
+
+// Every parts-th element of one line, so that neighbouring threads read neighbours.
+template <class T>
+struct ScanThread {
+  Lines l;
+
+  int64_t threads() const { return l.outer * l.parts * l.inner; }
+
+  SAFE_OPS_INLINE void operator()(int64_t thread) const {
+    int64_t outer = thread;
+    const int64_t column = split(outer, l.inner), part = split(outer, l.parts);
+    const T* x = static_cast<const T*>(l.x) + outer * l.size * l.inner + column;
+    int64_t winner = part;
+    Wide<T> best = widen(x[part * l.inner]);
+#pragma unroll 4
+    for (int64_t i = part + l.parts; i < l.size; i += l.parts) {
+      const Wide<T> value = widen(x[i * l.inner]);
+      if (beats_in_argmax(value, best)) best = value, winner = i;
+    }
+    (l.parts == 1 ? l.index : l.scratch)[thread] = winner;
+  }
+};
+
+// The best of one line's parts. They interleave, so a tie goes by index.
+template <class T>
+struct MergeThread {
+  Lines l;
+
+  int64_t threads() const { return l.parts == 1 ? 0 : l.outer * l.inner; }
+
+  SAFE_OPS_INLINE void operator()(int64_t line) const {
+    int64_t outer = line;
+    const int64_t column = split(outer, l.inner);
+    const T* x = static_cast<const T*>(l.x) + outer * l.size * l.inner + column;
+    const int64_t* finalists = l.scratch + outer * l.parts * l.inner + column;
+    int64_t winner = finalists[0];
+    Wide<T> best = widen(x[winner * l.inner]);
+#pragma unroll 4
+    for (int64_t part = 1; part < l.parts; ++part) {
+      const int64_t i = finalists[part * l.inner];
+      const Wide<T> value = widen(x[i * l.inner]);
+      if (i < winner ? !beats_in_argmax(best, value) : beats_in_argmax(value, best))
+        best = value, winner = i;
+    }
+    l.index[line] = winner;
+  }
+};
+
+template <class T>
+struct PutThread {
+  Lines l;
+
+  int64_t threads() const { return l.outer * l.inner; }
+
+  SAFE_OPS_INLINE void operator()(int64_t line) const { put_line<T>(l, line); }
+};
+
+// One window.
+template <class T>
+struct PoolThread {
+  Pool p;
+
+  int64_t threads() const { return p.planes * p.height.out * p.width.out * p.channels; }
+
+  SAFE_OPS_INLINE void operator()(int64_t thread) const {
+    const Axis &h = p.height, &w = p.width;
+    int64_t plane = thread;
+    const int64_t channel = split(plane, p.channels), column = split(plane, w.out);
+    const int64_t y = split(plane, h.out);
+    const T* x = static_cast<const T*>(p.x) + plane * h.in * w.in * p.channels + channel;
+    Wide<T> best = bit_cast<float>(0xff800000u);  // -inf
+    int place = int(h.first_tap(y) * w.kernel + w.first_tap(column));
+    for (int i = 0; i < int(h.kernel); ++i) {
+      const int64_t row = h.position(y, i);
+      for (int j = 0; j < int(w.kernel); ++j) {
+        const int64_t at = w.position(column, j);
+        if (!h.holds(row) || !w.holds(at)) continue;
+        Wide<T> value = widen(x[(row * w.in + at) * p.channels]);
+        if (p.relu && value < 0) value = 0;
+        if (beats_in_pool(value, best)) best = value, place = i * int(w.kernel) + j;
+      }
+    }
+    narrow(best, static_cast<T*>(p.out)[thread]);
+    p.places[thread] = uint8_t(p.relu && best <= 0 ? h.kernel * w.kernel : place);
+  }
+};
+
+// One input element, which gathers from the windows that it won. That needs no atomics.
+template <class T>
+struct UnpoolThread {
+  Pool p;
+
+  int64_t threads() const { return p.planes * p.height.in * p.width.in * p.channels; }
+
+  // Calls visit(output, tap) for each window that holds at, in the output's order.
+  template <class Visit>
+  static SAFE_OPS_INLINE void each_window(const Axis& axis, int64_t at, Visit visit) {
+    for (int tap = int(axis.kernel) - 1; tap >= 0; --tap) {
+      int64_t output = at + axis.padding - tap * axis.dilation;
+      if (output >= 0 && split(output, axis.stride) == 0 && output < axis.out)
+        visit(output, tap);
+    }
+  }
+
+  SAFE_OPS_INLINE void operator()(int64_t thread) const {
+    const Axis &h = p.height, &w = p.width;
+    int64_t plane = thread;
+    const int64_t channel = split(plane, p.channels), at = split(plane, w.in);
+    const int64_t row = split(plane, h.in);
+    Wide<T> sum = 0;
+    each_window(h, row, [&](int64_t y, int i) {
+      each_window(w, at, [&](int64_t column, int j) {
+        const int64_t from = ((plane * h.out + y) * w.out + column) * p.channels + channel;
+        if (p.places[from] == i * int(w.kernel) + j)
+          sum += widen(static_cast<const T*>(p.x)[from]);
+      });
+    });
+    narrow(sum, static_cast<T*>(p.out)[thread]);
+  }
+};
+
+}  // namespace safe_ops::cuda

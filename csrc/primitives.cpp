@@ -1,0 +1,201 @@
+#include "primitives.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <atomic>
+
+#include "cpu/launch.h"
+
+namespace safe_ops {
+namespace {
+
+std::atomic<const Kernels*> cuda_kernels{nullptr};
+
+// The kernels of a tensor's device, with that device current for as long as this lives.
+class Device {
+ public:
+  explicit Device(const at::Tensor& lead) : device_(lead.device()) {
+    kernels_ = lead.is_cpu() ? &cpu::kernels : lead.is_cuda() ? cuda_kernels.load() : nullptr;
+    TORCH_CHECK(kernels_, "safe_ops: no native kernels are loaded for ", device_);
+    if (!lead.is_cpu()) guard_.reset_device(device_);
+  }
+
+  const Kernels* operator->() const { return kernels_; }
+
+  void check(const char* name, const at::Tensor& t, at::ScalarType type,
+             int64_t count) const {
+    TORCH_CHECK(t.defined(), "safe_ops: ", name, " is missing");
+    TORCH_CHECK(t.device() == device_, "safe_ops: ", name, " is on ", t.device(),
+                ", not on ", device_);
+    TORCH_CHECK(t.scalar_type() == type && t.numel() == count, "safe_ops: ", name,
+                " must hold ", count, " elements of type ", type, ", but holds ",
+                t.numel(), " of type ", t.scalar_type());
+    TORCH_CHECK(t.is_non_overlapping_and_dense(), "safe_ops: ", name, " must be dense");
+    TORCH_CHECK(count == 0 || (t.storage_offset() + count) * t.element_size() <=
+                                  int64_t(t.storage().nbytes()),
+                "safe_ops: the storage of ", name, " is too small; was it freed?");
+  }
+
+  DType check_values(const char* name, const at::Tensor& t) const {
+    const auto type = kernel_type(t.scalar_type());
+    TORCH_CHECK(type, "safe_ops: no kernel takes type ", t.scalar_type());
+    check(name, t, t.scalar_type(), t.numel());
+    return *type;
+  }
+
+ private:
+  c10::Device device_;
+  const Kernels* kernels_;
+  c10::OptionalDeviceGuard guard_;
+};
+
+template <class... Fs>
+constexpr std::array<Traits, sizeof...(Fs)> tabulate(FormulaList<Fs...>) {
+  return {Traits{Fs::kGate, Fs::kSetsBit, Fs::kBinary, Fs::kAnchored,
+                 Formulas::code<typename Fs::Backward>()}...};
+}
+
+Lines lines_of(const Device& device, const at::Tensor& t, const at::Tensor& index) {
+  TORCH_CHECK(t.dim() == 3 && t.is_contiguous(), "safe_ops: expected contiguous lines");
+  Lines l{device.check_values("input", t), t.size(0), t.size(1), t.size(2)};
+  device.check("index", index, at::kLong, l.outer * l.inner);
+  return l;
+}
+
+Pool pool_of(const Device& device, const at::Tensor& large, const at::Tensor& small,
+             const at::Tensor& places, const Window& window) {
+  TORCH_CHECK(large.dim() == 4 && small.dim() == 4 && large.is_contiguous() &&
+                  small.is_contiguous() && large.size(0) == small.size(0) &&
+                  large.size(3) == small.size(3),
+              "safe_ops: cannot pool ", large.sizes(), " into ", small.sizes());
+  const DType type = device.check_values("input", large);
+  device.check("output", small, large.scalar_type(), small.numel());
+  device.check("places", places, at::kByte, small.numel());
+  const auto axis = [&](int d) {
+    const Axis a{large.size(d + 1), small.size(d + 1), window[0][d],
+                 window[1][d],      window[2][d],      window[3][d]};
+    TORCH_CHECK(least(a.kernel, least(a.stride, a.dilation)) > 0 && a.padding >= 0 &&
+                    most(most(a.kernel, a.stride), most(a.padding, a.dilation)) < 1 << 16,
+                "safe_ops: a pooling window is out of range");
+    return a;
+  };
+  const Pool p{type, false, large.size(0), large.size(3), axis(0), axis(1)};
+  TORCH_CHECK(p.height.kernel * p.width.kernel < kMostPlaces,
+              "safe_ops: a pooling window must have fewer than ", kMostPlaces, " places");
+  return p;
+}
+
+}  // namespace
+
+void set_cuda_kernels(const Kernels* kernels) { cuda_kernels = kernels; }
+
+std::optional<DType> kernel_type(at::ScalarType type) {
+  if (type == at::kFloat) return DType::kFloat;
+  if (type == at::kBFloat16) return DType::kBFloat16;
+  if (type == at::kHalf) return DType::kHalf;
+  if (type == at::kDouble) return DType::kDouble;
+  return std::nullopt;
+}
+
+const Traits& traits_of(int formula) {
+  static constexpr auto table = tabulate(Formulas{});
+  TORCH_CHECK(formula >= 0 && formula < Formulas::kCount, "safe_ops: unknown formula");
+  return table[formula];
+}
+
+// In each of these the writable pointers are taken first. Taking one can move a
+// copy-on-write storage, and it is what tells protect() that a write is coming.
+
+void map(const Call& call, const at::Tensor& x, const at::Tensor& other, int64_t repeat,
+         const at::Tensor& out, const at::Tensor& mask) {
+  const Device device(x);
+  const Traits& traits = traits_of(call.formula);
+  Map m{call.formula, device.check_values("input", x), x.numel(), 1, 1, call.a, call.b};
+  device.check("output", out, x.scalar_type(), m.count);
+  if (mask.defined() || traits.gate != Gate::kNone)
+    device.check("mask", mask, at::kByte, ceil_div(m.count, 8));
+  if (m.count == 0) {
+    out.storage().mutable_data();  // The version will move, so protect() must hear of it.
+    return;
+  }
+  if (traits.binary) {
+    TORCH_CHECK(other.defined() && other.numel() > 0 && repeat > 0 &&
+                    m.count % (other.numel() * repeat) == 0,
+                "safe_ops: other does not broadcast to the input");
+    device.check("other", other, x.scalar_type(), other.numel());
+    m.repeat = repeat;
+    m.period = other.numel();
+  }
+  m.out = out.mutable_data_ptr();
+  if (mask.defined()) {
+    m.mask = traits.sets_bit ? mask.mutable_data_ptr<uint8_t>()
+                             : const_cast<uint8_t*>(mask.const_data_ptr<uint8_t>());
+  }
+  m.x = x.const_data_ptr();
+  m.other = traits.binary ? other.const_data_ptr() : nullptr;
+  device->map(m);
+}
+
+void pack(const at::Tensor& flags, bool invert, const at::Tensor& mask) {
+  const Device device(flags);
+  device.check("flags", flags, at::kBool, flags.numel());
+  device.check("mask", mask, at::kByte, ceil_div(flags.numel(), 8));
+  Pack p{flags.numel(), invert};
+  p.mask = mask.mutable_data_ptr<uint8_t>();
+  p.flags = static_cast<const uint8_t*>(flags.const_data_ptr());
+  device->pack(p);
+}
+
+void argmax(const at::Tensor& x, const at::Tensor& index) {
+  const Device device(x);
+  Lines l = lines_of(device, x, index);
+  TORCH_CHECK(l.size > 0, "safe_ops: an empty line has no argmax");
+  if (index.numel() == 0) return;
+  // On a GPU, split the lines until there are threads enough to fill it, and so that a
+  // warp reads whole sectors of a contiguous line.
+  const int64_t wanted = most(ceil_div(1 << 18, index.numel()), 32 / l.inner);
+  l.parts = x.is_cpu() ? 1 : most(1, least(least(wanted, 256), l.size / 8));
+  at::Tensor scratch;
+  if (l.parts > 1) {
+    scratch = at::empty({index.numel() * l.parts}, index.options());
+    l.scratch = scratch.mutable_data_ptr<int64_t>();
+  }
+  l.index = index.mutable_data_ptr<int64_t>();
+  l.x = x.const_data_ptr();
+  device->argmax(l);
+}
+
+void put(const at::Tensor& out, const at::Tensor& index, double value) {
+  const Device device(out);
+  Lines l = lines_of(device, out, index);
+  l.value = value;
+  l.out = out.mutable_data_ptr();
+  l.index = const_cast<int64_t*>(index.const_data_ptr<int64_t>());
+  device->put(l);
+}
+
+void pool(const at::Tensor& x, const Window& window, bool relu, const at::Tensor& out,
+          const at::Tensor& places) {
+  const Device device(x);
+  Pool p = pool_of(device, x, out, places, window);
+  if (out.numel() == 0) return;
+  p.relu = relu;
+  p.out = out.mutable_data_ptr();
+  p.places = places.mutable_data_ptr<uint8_t>();
+  p.x = x.const_data_ptr();
+  device->pool(p);
+}
+
+void unpool(const at::Tensor& grad, const at::Tensor& places, const Window& window,
+            const at::Tensor& out) {
+  const Device device(grad);
+  Pool p = pool_of(device, out, grad, places, window);
+  if (out.numel() == 0) return;
+  p.out = out.mutable_data_ptr();
+  p.places = const_cast<uint8_t*>(places.const_data_ptr<uint8_t>());
+  p.x = grad.const_data_ptr();
+  device->unpool(p);
+}
+
+}  // namespace safe_ops

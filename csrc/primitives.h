@@ -1,0 +1,48 @@
+// The kernels on tensors. Each call checks types, devices and sizes itself, so that no
+// caller can make a kernel leave its memory. Tensors are dense, and read in memory order.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <optional>
+
+#include "kernels.h"
+
+namespace safe_ops {
+
+void set_cuda_kernels(const Kernels* kernels);
+
+std::optional<DType> kernel_type(at::ScalarType type);
+
+struct Traits {
+  Gate gate;
+  bool sets_bit, binary, anchored;
+  int backward;
+};
+const Traits& traits_of(int formula);
+
+// A formula and its constants.
+struct Call {
+  int formula;
+  double a, b;
+};
+
+// other and mask may be undefined where the formula does without them.
+void map(const Call& call, const at::Tensor& x, const at::Tensor& other, int64_t repeat,
+         const at::Tensor& out, const at::Tensor& mask);
+void pack(const at::Tensor& flags, bool invert, const at::Tensor& mask);
+
+// x and out are [outer, size, inner], and index is [outer, inner].
+void argmax(const at::Tensor& x, const at::Tensor& index);
+void put(const at::Tensor& out, const at::Tensor& index, double value);
+
+// Images are [planes, height, width, channels]. A window is kernel, stride, padding and
+// dilation, each as (height, width).
+using Window = std::array<std::array<int64_t, 2>, 4>;
+void pool(const at::Tensor& x, const Window& window, bool relu, const at::Tensor& out,
+          const at::Tensor& places);
+void unpool(const at::Tensor& grad, const at::Tensor& places, const Window& window,
+            const at::Tensor& out);
+
+}  // namespace safe_ops

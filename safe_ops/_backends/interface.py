@@ -1,0 +1,43 @@
+"""What a backend provides. csrc/kernels.h gives the same contract in full."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+# Kernel, stride, padding and dilation, each as (height, width).
+Window = Sequence[Sequence[int]]
+
+
+class Kernels(Protocol):
+    """Six kernels over contiguous tensors. The caller allocates every result."""
+
+    def map(
+        self,
+        formula: int,
+        a: float,
+        b: float,
+        x: Tensor,
+        other: Tensor | None,
+        repeat: int,
+        out: Tensor,
+        mask: Tensor | None,
+    ) -> None:
+        """Apply a formula to flat x. It may read its bits from mask, and write them."""
+
+    def pack(self, flags: Tensor, invert: bool, mask: Tensor) -> None:
+        """Pack flat flags, least significant bit first, with zeros for padding."""
+
+    def argmax(self, x: Tensor, index: Tensor) -> None:
+        """Reduce [outer, size, inner] to [outer, inner]."""
+
+    def put(self, out: Tensor, index: Tensor, value: float) -> None:
+        """Write value at each line's index, passing over one that is out of range."""
+
+    def pool(
+        self, x: Tensor, window: Window, relu: bool, out: Tensor, places: Tensor
+    ) -> None:
+        """Max-pool [planes, height, width, channels], noting each winner's place."""
+
+    def unpool(self, grad: Tensor, places: Tensor, window: Window, out: Tensor) -> None:
+        """Sum each gradient into its winner, and zero the rest of out."""

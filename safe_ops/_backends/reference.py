@@ -1,0 +1,100 @@
+"""The ``torch`` backend: the kernels in plain PyTorch, for any device."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .._formulas import FORMULAS
+from .interface import Window
+
+
+def _shifts(like: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=like.device)
+
+
+def pack(flags: Tensor, invert: bool, mask: Tensor) -> None:
+    padded = flags.new_zeros(mask.numel() * 8, dtype=torch.uint8)
+    padded[: flags.numel()] = ~flags if invert else flags
+    torch.sum(padded.view(-1, 8) << _shifts(flags), 1, dtype=torch.uint8, out=mask)
+
+
+def unpack(mask: Tensor, count: int) -> Tensor:
+    return (mask[:, None] >> _shifts(mask) & 1).view(-1)[:count].bool()
+
+
+def widen(x: Tensor) -> Tensor:
+    """Stock computes on 16-bit types in float32, and rounds once."""
+    return x.float() if x.element_size() == 2 else x
+
+
+def map(
+    formula: int,
+    a: float,
+    b: float,
+    x: Tensor,
+    other: Tensor | None,
+    repeat: int,
+    out: Tensor,
+    mask: Tensor | None,
+) -> None:
+    row = FORMULAS[formula]
+    if other is not None:
+        x, other = x.view(-1, other.numel(), repeat), widen(other)[:, None]
+    bits = unpack(mask, x.numel()) if row.gate and mask is not None else None
+    result, bits = row.expression(widen(x), other, a, b, bits)
+    out.copy_(result.view(-1))
+    if row.activation and mask is not None:
+        pack(bits.view(-1), False, mask)
+
+
+def argmax(x: Tensor, index: Tensor) -> None:
+    torch.argmax(x, 1, out=index)
+
+
+def put(out: Tensor, index: Tensor, value: float) -> None:
+    inside = index.clamp(0, out.size(1) - 1)[:, None]
+    out.scatter_(1, inside, out.gather(1, inside).masked_fill(inside == index[:, None], value))
+
+
+def _corners(places: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+    """The top row and the left column of each window."""
+    _, stride, padding, _ = window
+    top, left = (
+        torch.arange(places.size(d + 1), device=places.device) * stride[d] - padding[d]
+        for d in (0, 1)
+    )
+    return top[:, None, None], left[:, None]
+
+
+def pool(x: Tensor, window: Window, relu: bool, out: Tensor, places: Tensor) -> None:
+    kernel, stride, padding, dilation = window
+    images = (torch.relu(x) if relu else x).permute(0, 3, 1, 2)
+    best, index = (  # ceil_mode only adds windows, and out says how many are wanted.
+        t.permute(0, 2, 3, 1)[:, : out.size(1), : out.size(2)]
+        for t in F.max_pool2d(images, kernel, stride, padding, dilation, True, True)
+    )
+    top, left = _corners(places, window)
+    down, across = index // x.size(2) - top, index % x.size(2) - left
+    place = down // dilation[0] * kernel[1] + across // dilation[1]
+    out.copy_(best)
+    places.copy_(place.masked_fill(best <= 0, kernel[0] * kernel[1]) if relu else place)
+
+
+def unpooled(grad: Tensor, places: Tensor, window: Window, height: int, width: int) -> Tensor:
+    """What unpool writes, from ops that autograd and vmap can see through."""
+    kernel, _, _, dilation = window
+    top, left = _corners(places, window)
+    place = places.long()
+    row = top + place // kernel[1] * dilation[0]
+    column = left + place % kernel[1] * dilation[1]
+    inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+    inside &= place < kernel[0] * kernel[1]
+    planes, _, _, channels = grad.shape
+    index = torch.where(inside, row * width + column, 0).reshape(planes, -1, channels)
+    passed = torch.where(inside, grad, 0).reshape(planes, -1, channels)
+    sums = grad.new_zeros(planes, height * width, channels).scatter_add(1, index, passed)
+    return sums.view(planes, height, width, channels)
+
+
+def unpool(grad: Tensor, places: Tensor, window: Window, out: Tensor) -> None:
+    out.copy_(unpooled(grad, places, window, out.size(1), out.size(2)))

@@ -1,0 +1,117 @@
+"""What to compile, with which flags, and the key that names the result."""
+
+import hashlib
+import platform
+import sys
+import sysconfig
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .. import _private
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the sources inside the package; a checkout has them beside it.
+SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+TORCH = Path(torch.__file__).parent
+
+# No -march=native and no fast-math: the binary must suit any processor of its family,
+# and keep NaN. Nothing here reads the floating-point flags, though.
+LOOP_FLAGS = ("-std=c++20", "-O3", "-fno-trapping-math", "-ffp-contract=off")
+ISA_FLAGS = {
+    "plain": (),
+    "avx2": ("-mavx2", "-mf16c"),
+    "avx512": ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"),
+    "neon": (),
+}
+_FAMILIES = {"x86_64": ("avx2", "avx512"), "aarch64": ("neon",), "arm64": ("neon",)}
+_SHARED = ("-fPIC", "-fvisibility=hidden")
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Sources that are compiled as one, since torch's headers dominate the time."""
+
+    sources: tuple[str, ...]
+    flags: tuple[str, ...]
+    uses_torch: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    units: tuple[Unit, ...]
+    link_flags: tuple[str, ...]
+    variant: str = ""
+
+    @property
+    def stem(self) -> str:
+        """The name and a digest of all that the binary depends on, save its variant."""
+        digest = hashlib.sha256()
+        for path in sorted(SOURCES.rglob("*")):
+            if path.suffix in (".h", ".cpp", ".cu"):
+                digest.update(path.read_bytes())
+        flags = [[f for f in u.flags if "-gencode" not in f] for u in self.units]
+        host = sys.implementation.cache_tag, getattr(sys, "abiflags", ""), sys.platform
+        facts = flags, self.link_flags, torch.version.git_version, host
+        digest.update(repr(facts).encode())
+        return (
+            f"{self.name}-torch{torch.__version__}-{platform.machine()}"
+            f"-{digest.hexdigest()[:16]}"
+        )
+
+    @property
+    def filename(self) -> str:
+        return f"{self.stem}{self.variant}.so"
+
+
+def include_folders() -> list[str]:
+    return [str(TORCH / "include"), sysconfig.get_path("include")]
+
+
+def loop_flags(isa: str) -> tuple[str, ...]:
+    return (*LOOP_FLAGS, f"-DSAFE_OPS_ISA={isa}", f"-DSAFE_OPS_{isa}", *ISA_FLAGS[isa])
+
+
+def _torch_flags() -> tuple[str, ...]:
+    return "-std=c++20", "-O2", f"-D_GLIBCXX_USE_CXX11_ABI={_private.cxx11_abi()}"
+
+
+def cpu_recipe() -> Recipe:
+    core = ["primitives.cpp", "cpu/launch.cpp", "autograd/node.cpp", "autograd/patch.cpp"]
+    bindings = ["module.cpp", "autograd/python.cpp"]
+    flags = [*_torch_flags(), *_SHARED]
+    link = ["-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"]
+    if torch.__version__ >= (2, 13):  # The release that brought set_materializer.
+        core.append("guard/barrier.cpp")
+        bindings.append("guard/hooks.cpp")
+        flags.append("-DSAFE_OPS_WRITE_BARRIER")
+    # at::parallel_for runs on one thread unless its caller is compiled with OpenMP.
+    if sys.platform == "darwin":
+        flags += ["-Xpreprocessor", "-fopenmp"]
+        link += ["-undefined", "dynamic_lookup"]
+    else:
+        flags.append("-fopenmp")
+        link.append("-fopenmp")
+    loops = [
+        Unit(("cpu/loops.cpp",), (*loop_flags(isa), *_SHARED))
+        for isa in ("plain", *_FAMILIES.get(platform.machine(), ()))
+    ]
+    heavy = [Unit(tuple(part), tuple(flags), True) for part in (bindings, core)]
+    return Recipe("cpu", (*heavy, *loops), tuple(link))
+
+
+def cuda_recipe(architectures: Iterable[int] = ()) -> Recipe:
+    """The CUDA kernels for these architectures (80 for sm_80), with PTX for later ones."""
+    archs = sorted(set(architectures))
+    targets = [f"-gencode=arch=compute_{a},code=sm_{a}" for a in archs]
+    targets += [f"-gencode=arch=compute_{a},code=compute_{a}" for a in archs[-1:]]
+    shared = f"-Xcompiler={','.join(_SHARED)}"
+    units = (
+        Unit(("cuda/kernels.cu",), ("-std=c++17", "-O3", "-fmad=false", shared, *targets)),
+        Unit(("cuda/stream.cpp",), (*_torch_flags(), shared), True),
+    )
+    variant = "".join(f"-sm{a}" for a in archs)
+    return Recipe("cuda", units, ("-lc10", "-lc10_cuda"), variant)

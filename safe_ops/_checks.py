@@ -1,0 +1,101 @@
+"""Argument checks. Each runs before anything is written, and names the cause."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _private
+from ._routing import Route
+
+
+def check_tensor(op: str, name: str, value: Any) -> None:
+    if not isinstance(value, Tensor) and not hasattr(type(value), "__torch_function__"):
+        raise TypeError(f"{op}: {name} must be a Tensor, not {type(value).__name__}")
+
+
+def check_device(op: str, name: str, tensor: Tensor, input: Tensor) -> None:
+    if tensor.device != input.device:
+        raise RuntimeError(
+            f"{op}: input is on {input.device} but {name} is on {tensor.device}. "
+            "Move them to the same device."
+        )
+
+
+def broadcast_shape(op: str, name: str, input: Tensor, other: Tensor, inplace: bool) -> list[int]:
+    """The shape of the result. Only an out-of-place op can widen its input."""
+    dims = max(input.dim(), other.dim())
+    ours, theirs = ([1] * (dims - t.dim()) + list(t.shape) for t in (input, other))
+    shape = [b if a == 1 else a for a, b in zip(ours, theirs, strict=True)]
+    fits = all(b == 1 or b == size for b, size in zip(theirs, shape, strict=True))
+    if not fits or (inplace and shape != list(input.shape)):
+        raise RuntimeError(
+            f"{op}: {name} of shape {list(other.shape)} does not broadcast "
+            f"{'to' if inplace else 'with'} the input's shape {list(input.shape)}"
+        )
+    return shape
+
+
+def are_plain_constants(dtype: torch.dtype, *constants: Any) -> bool:
+    """Whether these are numbers that fit the type. Stock judges any others."""
+    limit = torch.finfo(dtype).max
+    return all(
+        isinstance(c, int | float) and (abs(c) <= limit or abs(c) == math.inf) for c in constants
+    )
+
+
+def checked_dim(op: str, input: Tensor, dim: int) -> int:
+    if not isinstance(dim, int) or isinstance(dim, bool):
+        raise TypeError(f"{op}: dim must be an int, not {type(dim).__name__}")
+    dims = max(input.dim(), 1)
+    if not -dims <= dim < dims:
+        raise IndexError(
+            f"{op}: dim {dim} is out of range [{-dims}, {dims - 1}] for an input of "
+            f"shape {list(input.shape)}"
+        )
+    if input.dim() and input.size(dim) == 0:
+        raise IndexError(f"{op}: dim {dim} has size 0, so there is no winner to choose")
+    return dim % dims
+
+
+def checked_index(op: str, way: Route, input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The index, with the kept dimension."""
+    if index.is_floating_point() or index.is_complex() or index.dtype == torch.bool:
+        raise TypeError(f"{op}: index must hold integers, not {index.dtype}")
+    check_device(op, "index", index, input)
+    kept = [1 if d == dim else size for d, size in enumerate(input.shape)]
+    dropped = kept[:dim] + kept[dim + 1 :]
+    if list(index.shape) != (kept if index.dim() == len(kept) else dropped):
+        raise RuntimeError(
+            f"{op}: index has shape {list(index.shape)}, but an input of shape "
+            f"{list(input.shape)} and dim {dim} need {kept} or {dropped}"
+        )
+    if way is not Route.STOCK:  # Stock's scatter checks the values itself.
+        _check_range(op, way, index.long(), input.size(dim) if input.dim() else 1)
+    return index.reshape(kept)
+
+
+def _check_range(op: str, way: Route, index: Tensor, size: int) -> None:
+    outside = (index < 0) | (index >= size)
+    if way is Route.COMPILED or index.is_cuda:
+        # Reading the answer would stall the GPU, so fail on the device, as stock does.
+        _private.assert_on_device(~outside.any(), f"{op}: index is out of range")
+    elif outside.any():
+        raise IndexError(
+            f"{op}: index {index[outside][0].item()} is out of range [0, {size - 1}]"
+        )
+
+
+def can_inspect(*tensors: Any) -> bool:
+    """Whether shapes can be read. A tracer would record that, or fail on it."""
+    return not torch.jit.is_tracing() and all(
+        isinstance(tensor, Tensor) and not tensor.is_nested for tensor in tensors
+    )
+
+
+def compared_as_stock(input: Tensor, threshold: float) -> float:
+    """On a GPU stock rounds a threshold to a 16-bit input's type. On the CPU it does not."""
+    if input.is_cpu or input.element_size() > 2:
+        return threshold
+    return torch.tensor(threshold, dtype=input.dtype, device="cpu").item()

@@ -1,0 +1,38 @@
+"""Draws the elements that dropout keeps, with the same random numbers as stock."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_covered(input: Tensor, p: Any, training: Any) -> bool:
+    """Whether stock would draw, and in a way that is mirrored here."""
+    drawn = isinstance(p, float) and 0 < p < 1 and training is True and input.numel() > 0
+    return drawn and (input.is_cpu or input.is_cuda)
+
+
+def draw(input: Tensor, p: float, inplace: bool) -> tuple[Tensor, float]:
+    """Which elements are kept, and what those are multiplied by."""
+    if input.is_cuda and not inplace:
+        # Stock's fused kernel numbers its draws in its own way, so only it can match.
+        return torch.native_dropout(input.detach(), p, True)[1], 1 / (1 - p)
+    kept = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
+    return kept, _scale(p, input.dtype)
+
+
+def _scale(p: float, dtype: torch.dtype) -> float:
+    """Stock divides its noise by 1 - p, which rounds the quotient to the input's type."""
+    if dtype == torch.float64:
+        return 1 / (1 - p)
+    quotient = _rounded(1 / _rounded(1 - p, 24), 24)
+    if dtype == torch.float16:
+        quotient = _rounded(quotient, 11)
+        return quotient if quotient <= 65504 else math.inf
+    return _rounded(quotient, 8) if dtype == torch.bfloat16 else quotient
+
+
+def _rounded(value: float, digits: int) -> float:
+    fraction, exponent = math.frexp(value)
+    return math.ldexp(round(fraction * 2**digits), exponent - digits)

@@ -1,0 +1,80 @@
+"""Memory order, as in csrc/autograd/layout.h. An order lists dimensions, outermost first."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Order = Sequence[int]
+
+
+def empty_like(tensor: Tensor) -> Tensor:
+    """An output laid out as stock's pointwise ops would lay it out."""
+    if tensor.is_contiguous():
+        return tensor.new_empty(tensor.shape)
+    return torch.empty_like(tensor)
+
+
+def order_of(tensor: Tensor) -> list[int]:
+    if tensor.is_contiguous():
+        return list(range(tensor.dim()))
+    if 0 in tensor.stride():  # An expanded dimension has no place of its own.
+        tensor = torch.empty_like(tensor)
+    strides = tensor.stride()
+    return sorted(range(tensor.dim()), key=lambda d: -strides[d])
+
+
+def dense_strides(sizes: Sequence[int], order: Order) -> list[int]:
+    strides, step = [0] * len(sizes), 1
+    for d in reversed(order):
+        strides[d] = step
+        step *= max(sizes[d], 1)
+    return strides
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.permute(order_of(tensor)).is_contiguous()
+
+
+def flatten(tensor: Tensor, order: Order) -> Tensor:
+    """The elements in this order: a view if the tensor is dense in it, else a copy."""
+    return tensor.permute(order).contiguous().view(-1)
+
+
+def unflatten(flat: Tensor, sizes: Sequence[int], order: Order) -> Tensor:
+    return flat.as_strided(sizes, dense_strides(sizes, order))
+
+
+def in_order(tensor: Tensor, order: Order) -> Tensor:
+    """The tensor itself if it is dense in this order, or else a copy that is."""
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    strides = dense_strides(tensor.shape, order)
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def flatten_broadcast(
+    tensor: Tensor, sizes: Sequence[int], order: Order
+) -> tuple[Tensor, int]:
+    """Values and a count, such that element i is ``values[i // count % len(values)]``.
+
+    Only a broadcast in the middle of the order is written out.
+    """
+    spread = tensor.expand(sizes).permute(order)
+    varying = [d for d in range(len(sizes)) if spread.size(d) > 1 and spread.stride(d)]
+    start, stop = (varying[0], varying[-1] + 1) if varying else (0, 0)
+    core = tuple(slice(None) if start <= d < stop else slice(1) for d in range(len(sizes)))
+    return spread[core].contiguous().view(-1), math.prod(spread.shape[stop:])
+
+
+def may_overlap(tensor: Tensor) -> bool:
+    """False only if no two elements can share an address."""
+    if tensor.is_contiguous():
+        return False
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False

@@ -1,0 +1,209 @@
+"""The ``torch.ops.safe_ops`` operators: a backend's kernels, on tensors of any layout.
+
+Being operators, they are visible to the profiler, dispatch modes and ``torch.compile``.
+They are private and record no gradient, and those that write leave the version counter
+to the autograd Function that calls them.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _layout, _private
+from ._backends import backend_for
+from ._backends.interface import Kernels
+from ._formulas import ADD_RELU, COPY, FORMULAS
+
+_library = torch.library.Library("safe_ops", "FRAGMENT")
+
+
+def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Register a function as an operator, and replace it with that operator."""
+
+    def register(function: Callable[..., Any]) -> Any:
+        name = function.__name__
+        _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(name, _private.never_compiled(function), "CompositeExplicitAutograd")
+        _library.impl(name, fake, "Meta")
+        return getattr(torch.ops.safe_ops, name).default
+
+    return register
+
+
+def kernels_for(*tensors: Tensor) -> Kernels:
+    """The first tensor's kernels, once it is sure that they can read all of these."""
+    device = tensors[0].device
+    if not tensors[0].is_floating_point() or tensors[0].element_size() < 2:
+        raise TypeError(f"safe_ops: no kernel takes type {tensors[0].dtype}")
+    for tensor in tensors:
+        if tensor.device != device:
+            raise RuntimeError(f"safe_ops: tensors are on {device} and {tensor.device}")
+    return backend_for(device).kernels
+
+
+def check_bytes(name: str, tensor: Tensor, count: int) -> None:
+    if tensor.dtype != torch.uint8 or tensor.shape != (count,):
+        raise RuntimeError(
+            f"safe_ops: {name} must hold {count} elements of type uint8, "
+            f"but has shape {list(tensor.shape)} and type {tensor.dtype}"
+        )
+
+
+def new_order(order: _layout.Order) -> Tensor:
+    """An order as a tensor, so that it is saved, offloaded and recomputed with its mask."""
+    return torch.tensor(order, dtype=torch.uint8, device="cpu")
+
+
+def fake_order(x: Tensor) -> Tensor:
+    return x.new_empty(x.dim(), dtype=torch.uint8, device="cpu")
+
+
+def read_order(order: Tensor, dims: int) -> list[int]:
+    check_bytes("order", order, dims)
+    with _private.outside_transforms():
+        listed = order.tolist()
+    if sorted(listed) != list(range(dims)):
+        raise RuntimeError(f"safe_ops: {listed} is no order of {dims} dimensions")
+    return listed
+
+
+def _new_mask(x: Tensor) -> Tensor:
+    return x.new_empty((x.numel() + 7) // 8, dtype=torch.uint8)
+
+
+@contextlib.contextmanager
+def _writing(out: Tensor, order: _layout.Order) -> Iterator[Tensor]:
+    """A flat tensor whose contents end up in out."""
+    target = out.data.permute(order)  # .data has a version counter of its own.
+    flat = target.contiguous().view(-1)
+    yield flat
+    if not target.is_contiguous():
+        target.copy_(flat.view(target.shape))
+    elif not flat.numel():  # The version will move, so protect() must hear of it.
+        out.untyped_storage().data_ptr()
+
+
+def _activate(
+    x: Tensor, out: Tensor, operand: Tensor | None, formula: int, a: float, b: float
+) -> tuple[Tensor, Tensor]:
+    row = FORMULAS[formula]
+    wanted = torch.bool if row.gate else x.dtype if formula == ADD_RELU else None
+    if (None if operand is None else operand.dtype) != wanted:
+        raise RuntimeError(f"safe_ops: {row.name} needs an operand of type {wanted}")
+    kernels = kernels_for(x) if operand is None else kernels_for(x, operand)
+    order, mask = _layout.order_of(out), _new_mask(x)
+    other, repeat = None, 1
+    if operand is not None and row.gate:
+        flags = _layout.flatten(operand.expand(x.shape), order)
+        kernels.pack(flags, row.gate == "block", mask)
+    elif operand is not None:
+        shared = _private.storage_id(operand) == _private.storage_id(out)
+        other, repeat = _layout.flatten_broadcast(
+            operand.clone() if shared else operand, x.shape, order
+        )
+    with _writing(out, order) as flat:
+        if x.numel():
+            source = flat if out is x else _layout.flatten(x, order)
+            kernels.map(formula, a, b, source, other, repeat, flat, mask)
+    return mask, new_order(order)
+
+
+_ACTIVATE = "Tensor? operand, int formula, float a, float b"
+
+
+@operator(
+    f"(Tensor x, {_ACTIVATE}) -> (Tensor, Tensor, Tensor)",
+    lambda x, *_: (_layout.empty_like(x), _new_mask(x), fake_order(x)),
+)
+def activate(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """A formula's result, its mask, and the order of the bits in that mask."""
+    out = _layout.empty_like(x)
+    return out, *_activate(x, out, *arguments)
+
+
+@operator(
+    f"(Tensor(a!) x, {_ACTIVATE}) -> (Tensor, Tensor)",
+    lambda x, *_: (_new_mask(x), fake_order(x)),
+)
+def activate_(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    return _activate(x, x, *arguments)
+
+
+@operator(
+    "(Tensor grad, Tensor mask, Tensor order, int formula, float a) -> Tensor",
+    lambda grad, *_: _layout.empty_like(grad),
+)
+def apply_mask(grad: Tensor, mask: Tensor, order: Tensor, formula: int, a: float) -> Tensor:
+    check_bytes("mask", mask, (grad.numel() + 7) // 8)
+    if FORMULAS[formula].backward != formula:
+        raise RuntimeError(f"safe_ops: {FORMULAS[formula].name} is not a backward map")
+    kernels, dims = kernels_for(grad, mask), read_order(order, grad.dim())
+    out = _layout.empty_like(grad)
+    if grad.numel():
+        with _writing(out, dims) as flat:
+            source = _layout.flatten(grad, dims)
+            kernels.map(formula, a, 0.0, source, None, 1, flat, mask.contiguous())
+    return out
+
+
+def _lines(x: Tensor, dim: int, order: _layout.Order) -> tuple[int, int, int]:
+    sizes, place = [x.size(d) for d in order], order.index(dim)
+    return math.prod(sizes[:place]), sizes[place], math.prod(sizes[place + 1 :])
+
+
+def _index_shape(x: Tensor, dim: int) -> list[int]:
+    return [1 if d == dim else size for d, size in enumerate(x.shape)]
+
+
+@operator(
+    "(Tensor x, int dim) -> Tensor",
+    lambda x, dim: x.new_empty(_index_shape(x, dim), dtype=torch.int64),
+)
+def argmax(x: Tensor, dim: int) -> Tensor:
+    """``x.argmax(dim, keepdim=True)``."""
+    order = _layout.order_of(x)
+    outer, size, inner = _lines(x, dim, order)
+    if not size:
+        raise IndexError("safe_ops: an empty line has no argmax")
+    index = x.new_empty(_index_shape(x, dim), dtype=torch.int64)
+    if x.numel():
+        with _writing(index, order) as flat:
+            lines = _layout.flatten(x, order).view(outer, size, inner)
+            kernels_for(x).argmax(lines, flat.view(outer, inner))
+    return index
+
+
+def _put(x: Tensor, out: Tensor, index: Tensor, dim: int, value: float, clear: bool) -> None:
+    if list(index.shape) != _index_shape(x, dim) or index.is_floating_point():
+        raise RuntimeError(f"safe_ops: index must be integers of shape {_index_shape(x, dim)}")
+    kernels, order = kernels_for(x, index), _layout.order_of(out)
+    outer, size, inner = _lines(x, dim, order)
+    winners = _layout.flatten(index.long(), order).view(outer, inner)
+    with _writing(out, order) as flat:
+        if not x.numel():
+            return
+        if clear:
+            flat.zero_()
+        elif out is not x:
+            kernels.map(COPY, 0.0, 0.0, _layout.flatten(x, order), None, 1, flat, None)
+        kernels.put(flat.view(outer, size, inner), winners, value)
+
+
+_PUT = "Tensor index, int dim, float value, bool clear"
+
+
+@operator(f"(Tensor x, {_PUT}) -> Tensor", lambda x, *_: _layout.empty_like(x))
+def put(x: Tensor, *arguments: Any) -> Tensor:
+    """``x.scatter(dim, index, value)``, or with clear the same on zeros."""
+    out = _layout.empty_like(x)
+    _put(x, out, *arguments)
+    return out
+
+
+@operator(f"(Tensor(a!) x, {_PUT}) -> ()", lambda *_: None)
+def put_(x: Tensor, *arguments: Any) -> None:
+    _put(x, x, *arguments)

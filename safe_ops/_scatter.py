@@ -1,0 +1,84 @@
+"""scatter_onehot, which saves a narrow index where that is smaller than a bitmask."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _autograd, _primitives
+from ._formulas import MASKED_FILL
+from ._inplace import overwrite, prepare_write
+from ._routing import Route, is_recording, route
+
+
+def _narrowest(size: int) -> torch.dtype:
+    if size <= 1 << 8:
+        return torch.uint8
+    if size <= 1 << 15:
+        return torch.int16
+    return torch.int32 if size <= 1 << 31 else torch.int64
+
+
+class SafeScatter(torch.autograd.Function):
+    """Writes a constant at the index. With that constant 0, it is its own backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, index: Tensor, dim: int, value: float, hard: bool, inplace: bool
+    ) -> Tensor:
+        ctx.dim, ctx.hard = dim, hard
+        if not hard:  # Always a copy: the caller may overwrite an index of their own.
+            ctx.save_for_backward(index.to(_narrowest(input.size(dim)), copy=True))
+        if not inplace:
+            return _primitives.put(input, index, dim, value, hard)
+        _primitives.put_(input, index, dim, value, hard)
+        ctx.mark_dirty(input)
+        return input
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if not ctx.hard:
+            (index,) = ctx.saved_tensors
+            if torch.compiler.is_dynamo_compiling():
+                grad = _primitives.put(grad, index, ctx.dim, 0.0, False)
+            elif route(grad) is Route.EAGER:
+                grad = SafeScatter.apply(grad, index, ctx.dim, 0.0, False, False)
+            else:
+                grad = grad.scatter(ctx.dim, index.long(), 0.0)
+        return grad, None, None, None, None, None
+
+
+def scatter_onehot(
+    way: Route, input: Tensor, dim: int, index: Tensor | None, hard: bool, inplace: bool
+) -> Tensor:
+    """Run on checked arguments: dim is not negative, and index keeps that dimension."""
+    op = "scatter_onehot"
+    if input.dim() == 0 and hard:
+        out = scatter_onehot(way, input[None], 0, None, hard, inplace)
+        return input if inplace else out[0]
+    if input.dim() == 0:
+        flags = torch.ones_like(input, dtype=torch.bool)
+        return _autograd.activate(op, way, input, MASKED_FILL, 1.0, 0.0, inplace, flags)
+    if index is None:
+        index = _primitives.argmax(input.detach(), dim)
+    if not hard and input.size(dim) < 8 and is_recording(input):
+        flags = torch.zeros_like(input, dtype=torch.bool).scatter_(dim, index.long(), True)
+        return _autograd.activate(op, way, input, MASKED_FILL, 1.0, 0.0, inplace, flags)
+    if way is Route.COMPILED:
+        out = SafeScatter.apply(input, index, dim, 1.0, hard, False)
+        return overwrite(input, out) if inplace else out
+    if inplace:
+        prepare_write(op, input, is_recording(input))
+    return SafeScatter.apply(input, index, dim, 1.0, hard, inplace)
+
+
+def straight_through(input: Tensor, values: Tensor, inplace: bool) -> Tensor:
+    """These values with input's gradient, for ``torch.func`` and tensor subclasses.
+
+    Unlike ``values + input - input.detach()``, this is exact at an infinite input.
+    """
+    out = input if inplace else input.clone()
+    if inplace:
+        out.mul_(1)  # Stock refuses here whatever may not be overwritten.
+    out.detach().copy_(values)
+    return out

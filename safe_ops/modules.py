@@ -1,0 +1,110 @@
+"""The ops, as modules. Pickles name these classes, so they must stay at this path."""
+
+from torch import Tensor, nn
+
+from .functional import (
+    dropout,
+    hardtanh,
+    leaky_relu,
+    masked_zero,
+    relu,
+    scatter_onehot,
+    threshold,
+)
+
+__all__ = [
+    "SafeDropout",
+    "SafeHardtanh",
+    "SafeLeakyReLU",
+    "SafeMaskedZero",
+    "SafeReLU",
+    "SafeReLU6",
+    "SafeScatterOneHot",
+    "SafeThreshold",
+]
+
+
+class SafeReLU(nn.ReLU):
+    """An :class:`torch.nn.ReLU` that saves one bit per element instead of its output.
+
+    >>> y = SafeReLU()(torch.tensor([-1.0, 2.0], requires_grad=True))
+    >>> y.mul_(3).sum().backward()
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return relu(input, self.inplace)
+
+
+class SafeLeakyReLU(nn.LeakyReLU):
+    """An :class:`torch.nn.LeakyReLU` that saves one bit per element."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return leaky_relu(input, self.negative_slope, self.inplace)
+
+
+class SafeHardtanh(nn.Hardtanh):
+    """An :class:`torch.nn.Hardtanh` that saves one bit per element."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return hardtanh(input, self.min_val, self.max_val, self.inplace)
+
+
+class SafeReLU6(nn.ReLU6):
+    """An :class:`torch.nn.ReLU6` that saves one bit per element."""
+
+    forward = SafeHardtanh.forward
+
+
+class SafeThreshold(nn.Threshold):
+    """An :class:`torch.nn.Threshold` that saves one bit per element."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return threshold(input, float(self.threshold), float(self.value), self.inplace)
+
+
+class SafeDropout(nn.Dropout):
+    """An :class:`torch.nn.Dropout` that draws as stock does and saves one bit per element."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p, self.training, self.inplace)
+
+
+class SafeMaskedZero(nn.Module):
+    """Zeroes its input where a mask is True. See :func:`masked_zero`.
+
+    >>> SafeMaskedZero()(torch.ones(2), torch.tensor([True, False]))
+    tensor([0., 1.])
+    """
+
+    __constants__ = ("inplace",)
+
+    def __init__(self, *, inplace: bool = False) -> None:
+        super().__init__()
+        self.inplace = inplace
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        return masked_zero(x, mask, inplace=self.inplace)
+
+    def extra_repr(self) -> str:
+        return "inplace=True" if self.inplace else ""
+
+
+class SafeScatterOneHot(nn.Module):
+    """Sets the winner along ``dim`` to 1. See :func:`scatter_onehot`.
+
+    >>> SafeScatterOneHot(hard=True)(torch.tensor([0.25, 0.75]))
+    tensor([0., 1.])
+    """
+
+    __constants__ = ("dim", "hard", "inplace")
+
+    def __init__(self, dim: int = -1, *, hard: bool = False, inplace: bool = False) -> None:
+        super().__init__()
+        self.dim, self.hard, self.inplace = dim, hard, inplace
+
+    def forward(self, x: Tensor, index: Tensor | None = None) -> Tensor:
+        return scatter_onehot(x, self.dim, index, hard=self.hard, inplace=self.inplace)
+
+    def extra_repr(self) -> str:
+        options = [f"{name}=True" for name in ("hard", "inplace") if getattr(self, name)]
+        return ", ".join([f"dim={self.dim}", *options])
