@@ -23,7 +23,9 @@ def check_device(op: str, name: str, tensor: Tensor, input: Tensor) -> None:
         )
 
 
-def broadcast_shape(op: str, name: str, input: Tensor, other: Tensor, inplace: bool) -> list[int]:
+def broadcast_shape(
+    op: str, name: str, input: Tensor, other: Tensor, inplace: bool
+) -> list[int]:
     """The shape of the result. Only an out-of-place op can widen its input."""
     dims = max(input.dim(), other.dim())
     ours, theirs = ([1] * (dims - t.dim()) + list(t.shape) for t in (input, other))
@@ -41,7 +43,8 @@ def are_plain_constants(dtype: torch.dtype, *constants: Any) -> bool:
     """Whether these are numbers that fit the type. Stock judges any others."""
     limit = torch.finfo(dtype).max
     return all(
-        isinstance(c, int | float) and (abs(c) <= limit or abs(c) == math.inf) for c in constants
+        isinstance(c, int | float) and (abs(c) <= limit or abs(c) == math.inf)
+        for c in constants
     )
 
 
@@ -59,7 +62,9 @@ def checked_dim(op: str, input: Tensor, dim: int) -> int:
     return dim % dims
 
 
-def checked_index(op: str, way: Route, input: Tensor, dim: int, index: Tensor) -> Tensor:
+def checked_index(
+    op: str, way: Route, input: Tensor, dim: int, index: Tensor
+) -> Tensor:
     """The index, with the kept dimension."""
     if index.is_floating_point() or index.is_complex() or index.dtype == torch.bool:
         raise TypeError(f"{op}: index must hold integers, not {index.dtype}")

@@ -38,7 +38,9 @@ def _row(name: str, backward: int | None, expression: Expression, **traits: Any)
 
 def _linear(name: str, function: Callable[[Tensor, float, Tensor], Tensor]) -> int:
     """A backward map. Being linear and diagonal, it is its own backward."""
-    return _row(name, None, lambda x, _, a, b, bit: (function(x, a, bit), bit), gate="pass")
+    return _row(
+        name, None, lambda x, _, a, b, bit: (function(x, a, bit), bit), gate="pass"
+    )
 
 
 def _activation(name: str, backward: int, expression: Expression, **traits: Any) -> int:

@@ -64,7 +64,9 @@ def flatten_broadcast(
     spread = tensor.expand(sizes).permute(order)
     varying = [d for d in range(len(sizes)) if spread.size(d) > 1 and spread.stride(d)]
     start, stop = (varying[0], varying[-1] + 1) if varying else (0, 0)
-    core = tuple(slice(None) if start <= d < stop else slice(1) for d in range(len(sizes)))
+    core = tuple(
+        slice(None) if start <= d < stop else slice(1) for d in range(len(sizes))
+    )
     return spread[core].contiguous().view(-1), math.prod(spread.shape[stop:])
 
 

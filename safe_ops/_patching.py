@@ -35,7 +35,10 @@ def _leaky_relu_forward(self: nn.LeakyReLU, input: Tensor) -> Tensor:
     return F.leaky_relu(input, self.negative_slope, self.inplace)
 
 
-_FORWARDS = {"relu": (nn.ReLU, _relu_forward), "leaky_relu": (nn.LeakyReLU, _leaky_relu_forward)}
+_FORWARDS = {
+    "relu": (nn.ReLU, _relu_forward),
+    "leaky_relu": (nn.LeakyReLU, _leaky_relu_forward),
+}
 for _, _forward in _FORWARDS.values():
     _forward.__name__ = "forward"  # Pickling a bound method looks it up by this name.
 

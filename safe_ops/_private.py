@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
@@ -53,6 +53,14 @@ def is_wrapper(tensor: Tensor) -> bool:
     )
 
 
+def has_python_dispatch(tensor: Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(torch.DispatchKey.Python)
+
+
+def outside_dispatch_modes() -> AbstractContextManager[None]:
+    return _disable_current_modes()
+
+
 def in_tracing_mode() -> bool:
     """Whether a fake, proxy or functional dispatch mode is active."""
     if torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch):
@@ -70,7 +78,9 @@ def never_compiled(function: Function) -> Function:
     """Keep Dynamo out of a callback and its callees, without importing Dynamo."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    frames.set_code_exec_strategy(
+        function.__code__, frames._FrameExecStrategy(skip, skip)
+    )
     return function
 
 
@@ -195,6 +205,20 @@ def arguments_of(op: Any) -> Iterator[tuple[str, bool]]:
 def state_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """A module's own parameters and buffers, to rebind without running its hooks."""
     return module._parameters, module._buffers
+
+
+def children_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def set_children_table(module: torch.nn.Module, children: dict[str, Any]) -> None:
+    vars(module)["_modules"] = children
+
+
+def drop_forward_hooks(module: torch.nn.Module) -> None:
+    """Give module empty tables of its own, leaving the old ones as they are."""
+    for table in ("_forward_hooks", "_forward_pre_hooks"):
+        vars(module)[table] = type(vars(module)[table])()
 
 
 def module_call_code() -> types.CodeType:

@@ -1,7 +1,9 @@
 """The ops, as modules. Pickles name these classes, so they must stay at this path."""
 
+import torch
 from torch import Tensor, nn
 
+from ._fx import call_as_stock
 from .functional import (
     dropout,
     hardtanh,
@@ -66,6 +68,9 @@ class SafeDropout(nn.Dropout):
     """An :class:`torch.nn.Dropout` that draws as stock does and saves one bit per element."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form.
+            if isinstance(input, torch.fx.Proxy):
+                return call_as_stock(self, nn.Dropout, input)
         return dropout(input, self.p, self.training, self.inplace)
 
 
@@ -98,7 +103,9 @@ class SafeScatterOneHot(nn.Module):
 
     __constants__ = ("dim", "hard", "inplace")
 
-    def __init__(self, dim: int = -1, *, hard: bool = False, inplace: bool = False) -> None:
+    def __init__(
+        self, dim: int = -1, *, hard: bool = False, inplace: bool = False
+    ) -> None:
         super().__init__()
         self.dim, self.hard, self.inplace = dim, hard, inplace
 
@@ -106,5 +113,7 @@ class SafeScatterOneHot(nn.Module):
         return scatter_onehot(x, self.dim, index, hard=self.hard, inplace=self.inplace)
 
     def extra_repr(self) -> str:
-        options = [f"{name}=True" for name in ("hard", "inplace") if getattr(self, name)]
+        options = [
+            f"{name}=True" for name in ("hard", "inplace") if getattr(self, name)
+        ]
         return ", ".join([f"dim={self.dim}", *options])

@@ -1,0 +1,147 @@
+"""The command line: report the state, build ahead of time, or run a script."""
+
+import argparse
+import os
+import platform
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from . import __version__, _backends, _build, relu
+from ._backends import native
+from ._guard.records import barrier
+from ._run import run
+
+
+def _self_check(device: torch.device) -> None:
+    x = torch.linspace(-1, 1, 100, device=device, requires_grad=True)
+    relu(x).add_(1).sum().backward()
+    if x.grad is None or not torch.equal(x.grad, (x > 0).float()):
+        raise RuntimeError("relu gave a wrong gradient")
+
+
+def report() -> int:
+    print(
+        f"safe_ops {__version__}, torch {torch.__version__}, Python {platform.python_version()}"
+    )
+    print(f"cache: {next(_build.cache_folders(), 'none')}")
+    failed = False
+    for kind in ("cpu", "cuda"):
+        if kind == "cuda" and not torch.cuda.is_available():
+            print("cuda: torch sees no GPU")
+            continue
+        try:
+            with warnings.catch_warnings():  # The reason is printed below.
+                warnings.simplefilter("ignore")
+                backend = _backends.backend_for(torch.device(kind))
+            _self_check(torch.device(kind))
+        except (RuntimeError, ValueError) as error:
+            print(f"{kind}: FAILED: {error}")
+            failed = True
+            continue
+        detail = (
+            f" with {native.load_cpu().instruction_set()}"
+            if backend.name == "cpp"
+            else ""
+        )
+        print(f"{kind}: {backend.name}{detail} ({backend.reason}); self-check passed")
+    if not failed:
+        copies = (
+            "what is overwritten"
+            if barrier()
+            else "all that is saved (no write barrier)"
+        )
+        print(f"protect() copies {copies}")
+    return int(failed)
+
+
+def build(architectures: Sequence[int]) -> int:
+    try:
+        print(f"cpu: {native.load_cpu().__file__}")
+        if architectures:
+            print(f"cuda: {_build.obtain(_build.cuda_recipe(architectures))}")
+            native.load_cuda(architectures)
+        elif torch.cuda.is_available():
+            native.load_cuda()
+            print("cuda: built for the visible GPUs")
+    except _build.BuildError as error:
+        print(f"safe_ops: the build failed: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _architecture(text: str) -> int:
+    if not re.fullmatch(r"\d{1,2}\.\d", text):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no compute capability, such as 8.0"
+        )
+    return int(text.replace(".", ""))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m safe_ops",
+        description="With no command, report versions and backends.",
+    )
+    commands = parser.add_subparsers(dest="command")
+    builder = commands.add_parser("build", help="compile the extension ahead of time")
+    builder.add_argument(
+        "--cuda-arch",
+        nargs="+",
+        type=_architecture,
+        default=[],
+        metavar="X.Y",
+        help="also build the CUDA kernels for these GPUs; none need be present",
+    )
+    runner = commands.add_parser(
+        "run",
+        help="run a script under the patch or a guard",
+        usage="%(prog)s [--patch] [--protect | --diagnose] (SCRIPT | -m MODULE) [ARGS ...]",
+        allow_abbrev=False,
+    )
+    runner.add_argument("--patch", action="store_true", help="call patch() first")
+    guards = runner.add_mutually_exclusive_group()
+    for name in ("protect", "diagnose"):
+        guards.add_argument(
+            f"--{name}",
+            dest="guard",
+            action="store_const",
+            const=name,
+            help=f"run under {name}()",
+        )
+    runner.add_argument(
+        "-m", dest="is_module", action="store_true", help="run a module"
+    )
+    runner.add_argument("target", metavar="SCRIPT")
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    passed: list[str] = []
+    if argv[:1] == ["run"]:  # All that follows the script is the script's, even "--".
+        end = next(
+            (i for i, a in enumerate(argv) if i and not a.startswith("-")), len(argv)
+        )
+        argv, passed = argv[: end + 1], argv[end + 1 :]
+    parser = _parser()
+    options = parser.parse_args(argv)
+    if options.command == "build":
+        return build(options.cuda_arch)
+    if options.command != "run":
+        return report()
+    if not options.is_module and not os.path.exists(options.target):
+        parser.error(f"cannot open {options.target!r}: no such file")
+    return run(
+        options.target,
+        passed,
+        is_module=options.is_module,
+        patched=options.patch,
+        guard=options.guard,
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,330 @@
+"""The Triton kernels.
+
+Every size is an int64 that Triton may not specialise on, so one compilation serves all
+shapes. Constants arrive as the bits of a double, because Triton compiles a Python float
+as float32. bfloat16 arrives as int16 and is rounded here, as the interpreter, under
+which these are tested, rounds it wrongly.
+"""
+
+# mypy: disable-error-code="no-untyped-def"
+# Triton reads annotations as types of its own, and has none for a pointer or a block.
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _widen(x):
+    if x.dtype == tl.int16:
+        x = (x.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif x.dtype == tl.float16:
+        x = x.to(tl.float32)
+    return x
+
+
+@triton.jit
+def _narrow(x, pointer):
+    if pointer.dtype.element_ty == tl.int16:
+        bits = x.to(tl.uint32, bitcast=True)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        x = tl.where(x != x, 0x7FC0, rounded)
+    return x.to(pointer.dtype.element_ty)
+
+
+@triton.jit
+def _constant(bits, like):
+    return bits.to(tl.int64).to(tl.float64, bitcast=True).to(like.dtype)
+
+
+@triton.jit
+def _formula(NAME: tl.constexpr, x, other, a, b, bit):
+    """As in csrc/formulas.h. tl.maximum would drop NaN, so these all use tl.where."""
+    if NAME == "select":
+        x = tl.where(bit, x, 0.0)
+    elif NAME == "leak":
+        x = tl.where(bit, x, x * a)
+    elif NAME == "dropout":
+        x = x * tl.where(bit, a, 0.0)
+    elif NAME == "select_scaled":
+        x = tl.where(bit, x * a, 0.0)
+    elif NAME == "masked_fill":
+        x = tl.where(bit, x, a)
+    elif NAME == "relu":
+        x, bit = tl.where(x < 0, 0.0, x), ~(x <= 0)
+    elif NAME == "leaky_relu":
+        x, bit = tl.where(x > 0, x, x * a), x > 0
+    elif NAME == "threshold":
+        x, bit = tl.where(x <= a, b, x), ~(x <= a)
+    elif NAME == "hardtanh":
+        x, bit = tl.where(x < a, a, tl.where(x > b, b, x)), (x > a) & (x < b)
+    elif NAME == "add_relu":
+        x += other
+        x, bit = tl.where(x < 0, 0.0, x), ~(x <= 0)
+    elif NAME == "relu_dropout":
+        x, bit = tl.where(x < 0, 0.0, x) * tl.where(bit, a, 0.0), bit & ~(x <= 0)
+    else:
+        tl.static_assert(NAME == "copy")
+    return x, bit
+
+
+@triton.jit
+def _store_bits(mask, byte, bit, count):
+    packed = tl.sum(bit.to(tl.int32) << tl.arange(0, 8)[None, :], axis=1)
+    tl.store(mask + byte, packed.to(tl.uint8), byte * 8 < count)
+
+
+@triton.jit
+def _map_block(
+    x,
+    other,
+    out,
+    mask,
+    byte,
+    count,
+    repeat,
+    period,
+    a,
+    b,
+    NAME: tl.constexpr,
+    READS: tl.constexpr,
+    WRITES: tl.constexpr,
+    OTHER: tl.constexpr,
+    WHOLE: tl.constexpr,
+):
+    lane = tl.arange(0, 8)[None, :]
+    at = byte[:, None] * 8 + lane
+    inside = tl.full(at.shape, True, tl.int1) if WHOLE else at < count
+    value = _widen(tl.load(x + at, inside))
+    second, bit = value, inside
+    if OTHER == "same":
+        second = _widen(tl.load(other + at, inside))
+    elif OTHER == "broadcast":
+        second = _widen(tl.load(other + at // repeat % period))
+    if READS:
+        bit = (
+            tl.load(mask + byte, byte * 8 < count).to(tl.int32)[:, None] >> lane & 1
+        ) != 0
+    value, bit = _formula(
+        NAME, value, second, _constant(a, value), _constant(b, value), bit
+    )
+    tl.store(out + at, _narrow(value, out), inside)
+    if WRITES:
+        _store_bits(mask, byte, bit & inside, count)
+
+
+@triton.jit(do_not_specialize=["count", "repeat", "period", "a", "b"])
+def map_kernel(
+    x,
+    other,
+    out,
+    mask,
+    count: tl.int64,
+    repeat: tl.int64,
+    period: tl.int64,
+    a: tl.int64,
+    b: tl.int64,
+    NAME: tl.constexpr,
+    READS: tl.constexpr,
+    WRITES: tl.constexpr,
+    OTHER: tl.constexpr,
+    BYTES: tl.constexpr,
+):
+    first = tl.program_id(0).to(tl.int64) * BYTES
+    byte = first + tl.arange(0, BYTES)
+    # Only a block with no bounds check gets 16-byte loads, since count may be any number.
+    if (first + BYTES) * 8 <= count:
+        _map_block(
+            x,
+            other,
+            out,
+            mask,
+            byte,
+            count,
+            repeat,
+            period,
+            a,
+            b,
+            NAME,
+            READS,
+            WRITES,
+            OTHER,
+            True,
+        )
+    else:
+        _map_block(
+            x,
+            other,
+            out,
+            mask,
+            byte,
+            count,
+            repeat,
+            period,
+            a,
+            b,
+            NAME,
+            READS,
+            WRITES,
+            OTHER,
+            False,
+        )
+
+
+@triton.jit(do_not_specialize=["count", "invert"])
+def pack_kernel(flags, mask, count: tl.int64, invert: tl.int64, BYTES: tl.constexpr):
+    first = tl.program_id(0).to(tl.int64) * BYTES
+    byte = first + tl.arange(0, BYTES)
+    at = byte[:, None] * 8 + tl.arange(0, 8)[None, :]
+    if (first + BYTES) * 8 <= count:  # noqa: SIM108  Triton needs the statement.
+        flag = tl.load(flags + at)
+    else:
+        flag = tl.load(flags + at, at < count)
+    _store_bits(mask, byte, ((flag != 0) != (invert != 0)) & (at < count), count)
+
+
+@triton.jit(do_not_specialize=["lines", "size", "inner"])
+def argmax_kernel(
+    x,
+    index,
+    lines: tl.int64,
+    size: tl.int64,
+    inner: tl.int64,
+    LINES: tl.constexpr,
+    PARTS: tl.constexpr,
+):
+    """tl.argmax would skip NaN, where stock takes the first."""
+    line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)
+    held = tl.minimum(line, lines - 1)
+    start = x + (held // inner * size * inner + held % inner)[:, None]
+    # A lane past the end repeats the last element, which changes nothing.
+    part = tl.arange(0, PARTS)[None, :].to(tl.int64) + tl.zeros(
+        (LINES, PARTS), tl.int64
+    )
+    winner = tl.minimum(part, size - 1)
+    best = _widen(tl.load(start + winner * inner))
+    step = tl.full((), PARTS, tl.int64)
+    while step < size:
+        at = tl.minimum(part + step, size - 1)
+        value = _widen(tl.load(start + at * inner))
+        better = ~(value <= best) & (best == best)
+        best, winner = tl.where(better, value, best), tl.where(better, at, winner)
+        step += PARTS
+    first_nan = tl.min(tl.where(best != best, winner, size), axis=1)
+    top = tl.max(tl.where(best != best, float("-inf"), best), axis=1)
+    first_top = tl.min(tl.where(best == top[:, None], winner, size), axis=1)
+    tl.store(
+        index + line, tl.where(first_nan < size, first_nan, first_top), line < lines
+    )
+
+
+@triton.jit(do_not_specialize=["lines", "size", "inner", "value"])
+def put_kernel(
+    out,
+    index,
+    lines: tl.int64,
+    size: tl.int64,
+    inner: tl.int64,
+    value: tl.int64,
+    BLOCK: tl.constexpr,
+):
+    line = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    at = tl.load(index + line, line < lines, other=-1)
+    like = _widen(tl.zeros((BLOCK,), out.dtype.element_ty))
+    where = out + (line // inner * size + at) * inner + line % inner
+    tl.store(
+        where, _narrow(like + _constant(value, like), out), (at >= 0) & (at < size)
+    )
+
+
+_IMAGE_SIZES = ["count", "channels", "height", "width", "rows", "columns"]
+
+
+@triton.jit
+def _split(at, channels, rows, columns):
+    pixel = at // channels
+    row = pixel // columns
+    return row // rows, row % rows, pixel % columns, at % channels
+
+
+@triton.jit(do_not_specialize=_IMAGE_SIZES)
+def pool_kernel(
+    x,
+    out,
+    places,
+    count: tl.int64,
+    channels: tl.int64,
+    height: tl.int64,
+    width: tl.int64,
+    rows: tl.int64,
+    columns: tl.int64,
+    KH: tl.constexpr,
+    KW: tl.constexpr,
+    SH: tl.constexpr,
+    SW: tl.constexpr,
+    PH: tl.constexpr,
+    PW: tl.constexpr,
+    DH: tl.constexpr,
+    DW: tl.constexpr,
+    RELU: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    plane, y, column, channel = _split(at, channels, rows, columns)
+    best = _widen(tl.zeros((BLOCK,), x.dtype.element_ty)) + float("-inf")
+    place = tl.full((BLOCK,), -1, tl.int32)
+    for tap in range(KH * KW):
+        row, across = y * SH - PH + tap // KW * DH, column * SW - PW + tap % KW * DW
+        inside = (
+            (at < count)
+            & (row >= 0)
+            & (row < height)
+            & (across >= 0)
+            & (across < width)
+        )
+        source = x + ((plane * height + row) * width + across) * channels + channel
+        value = _widen(tl.load(source, inside))
+        if RELU:
+            value = tl.where(value < 0, 0.0, value)
+        better = inside & ((value > best) | (value != value) | (place < 0))
+        best, place = tl.where(better, value, best), tl.where(better, tap, place)
+    if RELU:
+        place = tl.where(best <= 0, KH * KW, place)
+    tl.store(out + at, _narrow(best, out), at < count)
+    tl.store(places + at, place.to(tl.uint8), at < count)
+
+
+@triton.jit(do_not_specialize=_IMAGE_SIZES)
+def unpool_kernel(
+    grad,
+    out,
+    places,
+    count: tl.int64,
+    channels: tl.int64,
+    height: tl.int64,
+    width: tl.int64,
+    rows: tl.int64,
+    columns: tl.int64,
+    KH: tl.constexpr,
+    KW: tl.constexpr,
+    SH: tl.constexpr,
+    SW: tl.constexpr,
+    PH: tl.constexpr,
+    PW: tl.constexpr,
+    DH: tl.constexpr,
+    DW: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Each input element gathers from the windows that it won, in the output's order."""
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    plane, row, across, channel = _split(at, channels, height, width)
+    total = _widen(tl.zeros((BLOCK,), grad.dtype.element_ty))
+    for step in range(KH * KW):
+        tap = KH * KW - 1 - step
+        down, right = row + PH - tap // KW * DH, across + PW - tap % KW * DW
+        y, column = down // SH, right // SW
+        inside = (at < count) & (down >= 0) & (y * SH == down) & (y < rows)
+        inside &= (right >= 0) & (column * SW == right) & (column < columns)
+        source = ((plane * rows + y) * columns + column) * channels + channel
+        won = inside & (tl.load(places + source, inside).to(tl.int32) == tap)
+        total += tl.where(won, _widen(tl.load(grad + source, won)), 0.0)
+    tl.store(out + at, _narrow(total, out), at < count)

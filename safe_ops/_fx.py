@@ -1,0 +1,44 @@
+"""Makes torch.fx treat a converted layer as the stock layer that it stands for."""
+
+from typing import Any
+
+from torch import nn
+
+from . import _private
+
+
+def _shallow_copy(module: nn.Module, cls: type[nn.Module]) -> nn.Module:
+    copy = object.__new__(cls)
+    vars(copy).update(vars(module))
+    return copy
+
+
+def _replacing(root: nn.Module, path: list[str], layer: nn.Module) -> nn.Module:
+    """A copy of root with another layer at path. root itself is left as it is."""
+    if not path:
+        return layer
+    copy, children = (
+        _shallow_copy(root, type(root)),
+        dict(_private.children_table(root)),
+    )
+    children[path[0]] = _replacing(children[path[0]], path[1:], layer)
+    _private.set_children_table(copy, children)
+    return copy
+
+
+def call_as_stock(
+    layer: nn.Module, stock: type[nn.Module], input: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Record a call of a stock twin of layer, which shares its parameters.
+
+    fx would trace through a class of ours. That fails on batch norm, and would fix the
+    training flag of dropout for good.
+    """
+    tracer = input.tracer
+    path = tracer.path_of_module(layer) if hasattr(tracer, "root") else ""
+    if not path:
+        return stock.forward(layer, input, *args, **kwargs)
+    twin = _shallow_copy(layer, stock)
+    _private.drop_forward_hooks(twin)  # They are being traced, so must not run twice.
+    tracer.root = _replacing(tracer.root, path.split("."), twin)
+    return tracer.create_proxy("call_module", path, (input, *args), kwargs)

@@ -1,0 +1,172 @@
+"""Puts a guard's hooks on the stack, and keeps them in play under other hooks.
+
+Only the innermost saved-tensor hooks run. So where a guard and foreign hooks, such as
+checkpoint's, meet in either order, one pair is pushed that runs both.
+"""
+
+import abc
+import contextlib
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from .. import _inplace, _private
+from .._private import Hooks
+
+GuardT = TypeVar("GuardT", bound="Guard")
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+
+class Policy(abc.ABC):
+    """What a guard does with saved tensors. Graphs hold it, so it outlives the block."""
+
+    @abc.abstractmethod
+    def hooks(self) -> Hooks:
+        """A new pair of hooks that keep each tensor themselves."""
+
+    @abc.abstractmethod
+    def hooks_over(self, foreign: Hooks) -> Hooks:
+        """A new pair that leaves the keeping to foreign hooks, and watches."""
+
+    def spare(self, packed: Any) -> None:  # noqa: B027
+        """One of our in-place ops is about to overwrite this, as it is entitled to."""
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        """Whatever else must be active inside the block."""
+        return contextlib.nullcontext()
+
+
+class _Pair(NamedTuple):
+    policy: Policy
+    foreign: Hooks | None
+
+
+# Our hooks, by their unpack function.
+_pairs: weakref.WeakKeyDictionary[Any, _Pair] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+_active = 0
+
+
+def _ours(hooks: Hooks | None) -> _Pair | None:
+    try:
+        return _pairs.get(hooks[1]) if hooks else None
+    except TypeError:  # Not every callable can be weakly referenced.
+        return None
+
+
+def _push(policy: Policy, foreign: Hooks | None) -> Hooks:
+    if foreign is None:
+        pack, unpack = policy.hooks()
+    else:
+        pack, unpack = policy.hooks_over(foreign)
+        # checkpoint marks its hook with attributes, and later reads them off the stack.
+        if inspect.isfunction(foreign[0]):
+            pack.__dict__ = foreign[0].__dict__
+    _pairs[unpack] = _Pair(policy, foreign)
+    _private.push_hooks(pack, unpack)
+    return pack, unpack
+
+
+@_private.never_compiled
+def _push_foreign(pack: Any, unpack: Any) -> None:
+    guarded = _ours(_private.top_hooks())
+    if guarded is None or _ours((pack, unpack)):
+        _private.push_hooks(pack, unpack)
+    else:
+        _push(guarded.policy, (pack, unpack))
+
+
+def _count_active(change: int) -> None:
+    global _active
+    with _lock:
+        _active += change
+        _private.route_hook_pushes(_push_foreign if _active else _private.push_hooks)
+
+
+def _claim(slot: Any) -> bool:
+    pair = _ours((slot.unpack_hook, slot.unpack_hook))
+    if pair is None or pair.foreign is not None:
+        return False
+    pair.policy.spare(slot.data)
+    return True
+
+
+_inplace.guard_claims.append(_claim)
+
+
+class Guard:
+    """A context manager and a decorator, which also has ``start()`` and ``stop()``."""
+
+    def __init__(self, name: str, policy: Policy) -> None:
+        self._name, self._policy = name, policy
+        self._blocks: dict[int, list[tuple[Hooks, contextlib.ExitStack]]] = {}
+
+    @_private.never_compiled
+    def start(self: GuardT) -> GuardT:
+        """Guard all that this thread saves for backward, until :meth:`stop`."""
+        top = _private.top_hooks()
+        outer = _ours(top)
+        with contextlib.ExitStack() as undo:
+            hooks = _push(self._policy, outer.foreign if outer else top)
+            undo.callback(_private.pop_hooks)
+            _count_active(+1)
+            undo.callback(_count_active, -1)
+            undo.enter_context(self._policy.context())
+            self._blocks.setdefault(threading.get_ident(), []).append(
+                (hooks, undo.pop_all())
+            )
+        return self
+
+    @_private.never_compiled
+    def stop(self) -> None:
+        """Stop guarding new tensors. Those already saved stay guarded."""
+        thread = threading.get_ident()
+        blocks, top = self._blocks.get(thread), _private.top_hooks()
+        if not blocks:
+            raise RuntimeError(
+                f"{self._name}: stop() needs a start() on the same thread"
+            )
+        if top is None or top[1] is not blocks[-1][0][1]:
+            raise RuntimeError(
+                f"{self._name}: first stop the guard or saved-tensor hooks started inside it"
+            )
+        _, undo = blocks.pop()
+        if not blocks:
+            del self._blocks[thread]
+        undo.close()
+
+    def __enter__(self: GuardT) -> GuardT:
+        return self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def __call__(self, function: FunctionT) -> FunctionT:
+        lazy = (
+            inspect.isgeneratorfunction,
+            inspect.iscoroutinefunction,
+            inspect.isasyncgenfunction,
+        )
+        if (
+            not callable(function)
+            or inspect.isclass(function)
+            or any(f(function) for f in lazy)
+        ):
+            raise TypeError(
+                f"{self._name} decorates a plain function, not {function!r}. "
+                f"Use `with {self._name}():` instead."
+            )
+
+        @functools.wraps(
+            function, updated=("__dict__",) if inspect.isfunction(function) else ()
+        )
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return guarded  # type: ignore[return-value]
