@@ -14,6 +14,7 @@ from ._primitives import operator
 from ._routing import Route, is_recording, route
 
 _CHANNELS_LAST = [0, 2, 3, 1]
+_NO_STRIDE: tuple[Any, ...] = (None, [], ())
 
 
 def _pair(value: Any) -> list[int] | None:
@@ -32,7 +33,7 @@ def _plan(
 ) -> tuple[list[int], list[int]] | None:
     """The window and the output's size, or None where stock must serve or complain."""
     kernel, stride, padding, dilation = map(_pair, options)
-    if options[1] is None or options[1] in ([], ()):
+    if options[1] in _NO_STRIDE:
         stride = kernel
     if not (kernel and stride and padding and dilation) or kernel[0] * kernel[1] > 255:
         return None
@@ -224,7 +225,7 @@ def try_max_pool1d(
     options = []
     for value, across in (
         (kernel_size, 1),
-        (stride or kernel_size, 1),
+        (kernel_size if stride in _NO_STRIDE else stride, 1),
         (padding, 0),
         (dilation, 1),
     ):

@@ -32,7 +32,7 @@ def operator(
         _library.impl(
             name, _private.never_compiled(function), "CompositeExplicitAutograd"
         )
-        _library.impl(name, fake, "Meta")
+        torch.library.register_fake(f"safe_ops::{name}", fake, lib=_library)
         return getattr(torch.ops.safe_ops, name).default
 
     return register

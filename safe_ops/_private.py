@@ -7,7 +7,7 @@ feature. tests/test_private.py says which one it was.
 import sys
 import types
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -174,8 +174,7 @@ def route_hook_pushes(push: Callable[..., None]) -> None:
 
 def redispatch_to_stock(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     """Call stock's autograd kernel, which the patch leaves under AutogradOther."""
-    key = torch.DispatchKey
-    keys = keys.remove(key.AutogradFunctionality).add(key.AutogradOther)
+    keys = (keys & torch._C._after_autograd_keyset).add(torch.DispatchKey.AutogradOther)
     return op.redispatch(keys, *args, **kwargs)
 
 
@@ -191,6 +190,14 @@ def destroy_library(library: torch.library.Library) -> None:
 def forget_compiled_code() -> None:
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset_code_caches()
+
+
+def inner_version_bumps(op: Any) -> AbstractContextManager[None]:
+    """Undo a dispatch mode's side effect on ops, such as foreach, whose parts bump versions."""
+    key = torch.DispatchKey.ADInplaceOrView
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+        return nullcontext()
+    return torch._C._SetExcludeDispatchKeyGuard(key, False)
 
 
 def arguments_of(op: Any) -> Iterator[tuple[str, bool]]:

@@ -285,12 +285,12 @@ def add_relu(input: Tensor, other: Tensor, *, inplace: bool = False) -> Tensor:
         return out
     op = "add_relu"
     way = _route(op, input, other=other)
+    if _checks.can_inspect(input, other) and not (other.dim() == 0 and other.is_cpu):
+        _checks.check_device(op, "other", other, input)
     if way is Route.STOCK:
         if not inplace:  # The sum may be ordinary, as when input holds integers.
             return relu(input + other)
         return _stock.add_relu(input, other, inplace)
-    if not (other.dim() == 0 and other.is_cpu):
-        _checks.check_device(op, "other", other, input)
     shape = _checks.broadcast_shape(op, "other", input, other, inplace)
     if (other.dtype, other.device) != (input.dtype, input.device) or shape != list(
         input.shape

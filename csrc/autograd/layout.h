@@ -47,7 +47,7 @@ inline at::Tensor empty_in_order(const at::Tensor& like, const Order& order) {
 inline at::Tensor in_order(const at::Tensor& t, const Order& order) {
   const auto wanted = dense_strides(t.sizes(), order);
   for (int64_t d = 0; d < t.dim(); ++d) {
-    if (t.size(d) > 1 && t.stride(d) != wanted[d]) {
+    if (t.size(d) > 1 && t.stride(d) != wanted[d] && t.numel() > 0) {
       at::Tensor copy = empty_in_order(t, order);
       copy.copy_(t);
       return copy;

@@ -18,7 +18,7 @@ using c10::DispatchKeySet;
 // The override takes AutogradCPU and AutogradCUDA, so stock's kernel is still to be
 // found under AutogradOther.
 DispatchKeySet stock(DispatchKeySet keys) {
-  return keys.remove(DispatchKey::AutogradFunctionality).add(DispatchKey::AutogradOther);
+  return (keys & c10::after_autograd_keyset).add(DispatchKey::AutogradOther);
 }
 
 template <class F>

@@ -26,6 +26,10 @@ struct Watch {
 // Never take the GIL with this mutex held: records are destroyed under the GIL.
 std::recursive_mutex& mutex = *new std::recursive_mutex;
 auto& watches = *new std::unordered_map<c10::StorageImpl*, Watch>;
+// Parameters that were copied, perhaps only because a kernel read them through a
+// writable pointer. The next in-place op on one is a better suspect.
+auto& suspects = *new std::unordered_multimap<c10::StorageImpl*, Saved*>;
+std::atomic<size_t> suspect_count{0};
 std::atomic<int64_t> ticks{0}, last_copy{0};
 
 at::Tensor view_of(c10::Storage storage, caffe2::TypeMeta type, at::IntArrayRef sizes,
@@ -105,8 +109,13 @@ struct Barrier {
 
   static void release(Saved& record) {
     const std::lock_guard lock(mutex);
-    if (record.state != State::kWatched) return;
     c10::StorageImpl* storage = record.storage_._unsafe_get_target();
+    if (record.state != State::kWatched) {
+      const auto [first, last] = suspects.equal_range(storage);
+      const auto found = std::find_if(first, last, [&](auto& s) { return s.second == &record; });
+      if (found != last) suspects.erase(found), --suspect_count;
+      return;
+    }
     auto& records = watches.at(storage).records;
     records.back()->slot_ = record.slot_;
     records[record.slot_] = records.back();
@@ -127,6 +136,7 @@ struct Barrier {
     if (!freed && !writer.is_capturing) copy_all(storage, found->second.records, writer);
     for (Saved* record : disarm(storage).records) {
       record->site = writer.site;
+      if (record->is_parameter) suspects.emplace(storage, record), ++suspect_count;
       const bool too_late = record->version_unexplained() && !writer.bumps_first;
       record->state = freed                 ? State::kUnwatched
                       : writer.is_capturing ? State::kCaptured
@@ -191,6 +201,7 @@ struct Barrier {
     const at::Tensor& self = (stack->end() - op.schema().arguments().size())->toTensor();
     if (is_ordinary(self) && !self.is_inference()) {
       c10::StorageImpl* storage = self.storage().unsafeGetStorageImpl();
+      if (suspect_count) blame_caller(storage);
       if (storage->has_materializer() && expect_bump(storage, self._version()) &&
           op.schema().name() == "aten::set_")
         storage->mutable_data();  // The version is about to follow another storage.
@@ -198,6 +209,19 @@ struct Barrier {
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER,
                                                   c10::DispatchKey::BackendSelect),
                        stack);
+  }
+
+  static void blame_caller(c10::StorageImpl* storage) {
+    std::unique_lock lock(mutex);
+    if (!suspects.contains(storage)) return;
+    lock.unlock();
+    const int64_t site = find_writer().site;
+    lock.lock();
+    const auto [first, last] = suspects.equal_range(storage);
+    for (auto suspect = first; suspect != last; ++suspect)
+      if (!suspect->second->version_moved()) suspect->second->site = site;
+    suspects.erase(first, last);
+    suspect_count = suspects.size();
   }
 
   static bool expect_bump(c10::StorageImpl* storage, uint32_t version) {

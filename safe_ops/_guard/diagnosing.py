@@ -19,7 +19,7 @@ from .hooks import FunctionT, Guard, Policy
 from .records import Record, State
 from .writes import WriteMode
 
-_ACTIVATIONS = ("relu", "leakyrelu", "threshold", "hardtanh")
+_ACTIVATIONS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh")
 
 
 def _is_module_input(storage: int) -> bool:
@@ -57,7 +57,12 @@ class _Trace(Record):
 
     def before_write(self) -> None:
         """Suspect this line, unless an earlier one has already done the damage."""
-        self.is_settled = self.is_settled or self.is_overwritten()
+        # Some ops move the version before they write, so that alone clears no first suspect.
+        self.is_settled = (
+            self.is_settled
+            or (self.written_site >= 0 and self.held.version_moved())
+            or self.differs_from(self.held.live())
+        )
         if not self.is_settled:
             self.written_site = sites.here()
 
@@ -77,7 +82,7 @@ class _Trace(Record):
             return "an op", False
         name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
         is_output = self.facts.producer == _private.sequence_number(node)
-        if name == "CopySlices":  # It hides the node of an in-place op on a view.
+        if name == records.VIEW_ADAPTER:  # An op saves its output just after it writes.
             name = self.last_write if is_output else "an in-place op"
         return name, is_output
 
@@ -85,7 +90,7 @@ class _Trace(Record):
         if self.facts.is_parameter or sites.site(self.written_site).in_optimizer:
             return "parameter"
         if is_output:
-            is_activation = saver.lower().replace("_", "") in _ACTIVATIONS
+            is_activation = saver in _ACTIVATIONS
             return "activation_output" if is_activation else "producer_output"
         return "shared_input" if self.facts.requires_grad or self.is_data else "buffer"
 
@@ -103,8 +108,8 @@ class _Diagnosis(Policy):
         self.by_storage: weakref.WeakValueDictionary[int, weakref.WeakSet[_Trace]] = (
             weakref.WeakValueDictionary()
         )
-        self.last_write = ""
         self.stopped_at = math.inf
+        self.last_write = ""
 
     def hooks(self) -> Hooks:
         def unpack(trace: _Trace) -> Tensor:
@@ -145,14 +150,16 @@ class _Diagnosis(Policy):
             )
             return _Trace(held, tensor, siblings, self.last_write)
 
-    def before_write(self, op: Any, written: list[Tensor]) -> None:
-        self.last_write = op.__name__.partition(".")[0]
+    def before_write(self, op: str, written: list[Tensor]) -> None:
+        self.last_write = op.title().replace("_", "")  # As its node would be named.
         for storage in filter(None, map(records.storage_of, written)):
             for trace in list(self.by_storage.get(storage, ())):
                 trace.before_write()
 
     def judge(self, trace: _Trace, theirs: Tensor | None) -> Tensor:
         """The tensor for backward, unless it was overwritten. Foreign hooks offer theirs."""
+        if trace.is_filled_by_its_op():
+            return trace.held.live() if theirs is None else theirs
         with _private.outside_dispatch_modes():
             if theirs is not None:  # They may have kept or recomputed the right values.
                 at_fault = trace.is_overwritten() and trace.differs_from(theirs)

@@ -89,7 +89,7 @@ class _Protection(Policy):
             if region:
                 recomputation.note_region(region)
             self._note_if_checkpoint_input(record)
-            if record.state is not State.COPIED:
+            if record.state is not State.COPIED or record.is_filled_by_its_op():
                 return theirs
             return self._use_copy(record)
 
@@ -109,9 +109,8 @@ class _Protection(Policy):
             self._enter_region()
         held = records.hold(tensor, self.ledger, keep_alive)
         if isinstance(held, Snapshot):
-            site = sites.here()
-            self.counts[site] += 1
-            self.bytes[site] += held.nbytes
+            self.counts[held.saved_site] += 1
+            self.bytes[held.saved_site] += held.nbytes
             self.snapshots.add(held)
             if self.ledger and held.facts().is_parameter:
                 self.ledger.note_blind_spot()
@@ -121,6 +120,8 @@ class _Protection(Policy):
     def unpack(self, held: Any) -> Tensor:
         record = Record(held)
         self._note_if_checkpoint_input(record)
+        if record.is_filled_by_its_op():
+            return held.live()
         if record.is_lost():
             raise _refusal(
                 record,

@@ -12,6 +12,8 @@ from torch import Tensor
 from .. import _backends, _private
 from . import sites
 
+# The node that hides an in-place op on a view.
+VIEW_ADAPTER = "CopySlices"
 _ticks = itertools.count(1)
 
 
@@ -101,7 +103,7 @@ class Snapshot:
         self._alias = tensor.detach()
         self._version = _private.version_of(tensor)
         self._copy = _unexpanded(self._alias, strides).clone()
-        self.saved_at, self.site = now(), -1
+        self.saved_at, self.saved_site, self.site = now(), sites.here(), -1
         self.copied_at = math.inf  # When it was overwritten, as far as anyone has seen.
         self.nbytes = self._copy.nbytes if storage else 0
 
@@ -192,6 +194,18 @@ class Record:
 
     def is_overwritten(self) -> bool:
         return self.held.version_moved() or self.differs_from(self.held.live())
+
+    def is_filled_by_its_op(self) -> bool:
+        """Whether this is RReLU's noise, which is saved blank and then written."""
+        node = _private.running_node()
+        if node is None or self.facts.requires_grad:
+            return False
+        if not node.name().endswith(VIEW_ADAPTER):
+            return "Rrelu" in node.name()
+        site = (
+            self.held.saved_site if isinstance(self.held, Snapshot) else self.held.site
+        )
+        return sites.site(site).calls_rrelu and not self.held.version_moved()
 
     def is_running_statistic(self) -> bool:
         """Whether a training batch norm saved this. It updates them, and never reads them back."""

@@ -27,11 +27,12 @@ CHECKPOINT = _TORCH + os.path.join("utils", "checkpoint.py")
 class Site(NamedTuple):
     frame: FrameSummary | None
     in_optimizer: bool = False
+    calls_rrelu: bool = False
 
 
 _UNKNOWN = Site(None)
 _sites: list[Site] = []
-_numbers: dict[tuple[str, int, bool], int] = {}
+_numbers: dict[tuple[str, int, bool, bool], int] = {}
 _lock = threading.RLock()
 
 
@@ -54,19 +55,20 @@ def _is_users(filename: str) -> bool:
 
 def here() -> int:
     """The number of the innermost line that is neither torch's nor ours, or -1."""
-    in_optimizer = False
+    in_optimizer = calls_rrelu = False
     for frame in stack():
         filename = frame.f_code.co_filename
         in_optimizer = in_optimizer or filename.startswith(_OPTIMIZERS)
+        calls_rrelu = calls_rrelu or "rrelu_" in frame.f_code.co_names
         if not _is_users(filename):
             continue
-        key = filename, frame.f_lineno, in_optimizer
+        key = filename, frame.f_lineno, in_optimizer, calls_rrelu
         with _lock:
             if key not in _numbers:
                 summary = FrameSummary(
                     *key[:2], frame.f_code.co_name, lookup_line=False
                 )
-                _sites.append(Site(summary, in_optimizer))
+                _sites.append(Site(summary, *key[2:]))
                 _numbers[key] = len(_sites) - 1
             return _numbers[key]
     return -1

@@ -27,7 +27,7 @@ def _written_arguments(op: Any) -> list[tuple[int, str]]:
 class WriteMode(_private.DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, before_write: Callable[[Any, list[Tensor]], None]) -> None:
+    def __init__(self, before_write: Callable[[str, list[Tensor]], None]) -> None:
         super().__init__()
         self._before_write = before_write
 
@@ -48,6 +48,8 @@ class WriteMode(_private.DispatchMode):
             value = args[place] if place < len(args) else kwargs.get(name)
             values = value if isinstance(value, list | tuple) else [value]
             written += [tensor for tensor in values if isinstance(tensor, Tensor)]
-        if written:
-            self._before_write(func, written)
-        return func(*args, **kwargs)
+        if not written:
+            return func(*args, **kwargs)
+        self._before_write(func.__name__.partition(".")[0], written)
+        with _private.inner_version_bumps(func):
+            return func(*args, **kwargs)

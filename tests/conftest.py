@@ -1,0 +1,64 @@
+import functools
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import safe_ops
+from safe_ops import _backends
+
+from .harness import BACKENDS, DEVICE, use_backend
+
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that spin on shared cores crawl.
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# Tests switch backends thousands of times, and one check of each is enough.
+_backends.check = functools.cache(_backends.check)
+
+
+@pytest.fixture(autouse=True)
+def _clean_start():
+    """The backend is forced, so that a build that fails cannot fall back unnoticed."""
+    use_backend(BACKENDS[0])
+    torch.manual_seed(0)
+    yield
+    safe_ops.unpatch()
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, _clean_start):
+    """Every backend of the device under test, which is also the default device."""
+    use_backend(request.param)
+    assert safe_ops.active_backend(DEVICE) == request.param
+    if DEVICE == "cpu":
+        yield request.param
+    else:
+        with torch.device(DEVICE):
+            yield request.param
+
+
+@pytest.fixture(params=["cpp", "torch"])
+def extension(request, _clean_start):
+    """The CPU, with and without the extension."""
+    use_backend(request.param)
+    return request.param == "cpp"
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)

@@ -1,0 +1,42 @@
+"""No op of PyTorch's own sample set is blamed, or has its gradient changed, by a guard."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import safe_ops
+
+from ..ops.test_opinfo import op_infos
+
+
+def gradients(info, sample):
+    torch.manual_seed(0)
+    leaves = [t for t in tree_leaves([sample.input, sample.args]) if torch.is_tensor(t)]
+    outs = tree_leaves(info(sample.input, *sample.args, **sample.kwargs))
+    outs = [out for out in outs if torch.is_tensor(out) and out.requires_grad]
+    if not outs or any(out.layout != torch.strided for out in outs):
+        return []
+    loss = sum(out.abs().sum() for out in outs)
+    return torch.autograd.grad(
+        loss, [t for t in leaves if t.requires_grad], allow_unused=True
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_guards_change_no_ops_gradient(extension):
+    compared = 0
+    for info in op_infos().values():
+        if torch.float64 not in info.supported_backward_dtypes("cpu"):
+            continue
+        samples = list(info.sample_inputs("cpu", torch.float64, requires_grad=True))
+        for sample in samples[:: max(1, len(samples) // 2)]:
+            try:
+                wanted = gradients(info, sample)
+            except RuntimeError:  # Stock cannot differentiate this sample.
+                continue
+            for guard in (safe_ops.protect(parameters="raise"), safe_ops.diagnose()):
+                with guard:
+                    got = gradients(info, sample)
+                torch.testing.assert_close(got, wanted, equal_nan=True, msg=info.name)
+            compared += 1
+    assert compared > 700

@@ -1,0 +1,100 @@
+"""What the tests share: backends, comparison, and running Python elsewhere."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+from safe_ops import _backends
+
+ROOT = Path(__file__).resolve().parent.parent
+DEVICE = os.environ.get("SAFE_OPS_TEST_DEVICE", "cpu")
+# Every CUDA build of torch brings Triton, so there its absence is a failure.
+_TRITON = ["triton"] if torch.version.cuda else []
+_ALL = ["cuda" if DEVICE == "cuda" else "cpp", "torch", *_TRITON]
+BACKENDS = os.environ.get("SAFE_OPS_TEST_BACKENDS", "").split() or _ALL
+DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+HAS_BARRIER = torch.__version__ >= (2, 13)
+STOCK_ERROR = "modified by an inplace operation"
+EDGE_VALUES = [0.0, -0.0, float("nan"), float("inf"), -float("inf"), 1.0, -1.0, 6.0]
+EDGE_VALUES += [0.3, 1e-7, -1e-7, 1e-40, -1e-40, 65504.0]
+
+
+def use_backend(name):
+    os.environ["SAFE_OPS_BACKEND"] = name
+    _backends.reset()
+
+
+def require(*programs):
+    """Skip without these programs, except in CI, which must have installed them."""
+    if missing := [program for program in programs if not shutil.which(program)]:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {missing}")
+
+
+def assert_same(got, wanted, *, zero_signs=True):
+    """Bit for bit, but for NaN's payload, and a zero's sign where stock's own varies."""
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+    if zero_signs and isinstance(got, torch.Tensor) and got.is_floating_point():
+        if got.is_cpu and platform.machine() == "x86_64":
+            assert torch.equal(got[got == 0].signbit(), wanted[wanted == 0].signbit())
+
+
+def values(*shape, dtype=torch.float32, edges=True):
+    """Random values, a quarter of them NaN, infinite, zero, tiny or on a bound."""
+    x = 4 * torch.randn(shape, dtype=torch.float64)
+    if edges:
+        special = torch.tensor(EDGE_VALUES, dtype=torch.float64)
+        picks = special[torch.randint(len(special), shape)]
+        x = torch.where(torch.rand(shape) < 0.25, picks, x)
+    return x.to(dtype)
+
+
+def saved_bytes(function):
+    """The result of function, and the bytes of the distinct storages that it saved."""
+    storages = {}
+
+    def pack(tensor):
+        storages[tensor.untyped_storage()._cdata] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        result = function()
+    return result, sum(storage.nbytes() for storage in storages.values())
+
+
+def copy_all():
+    """The oracle for overwritten tensors: each is copied when it is saved."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda t: t.detach().clone(), lambda t: t
+    )
+
+
+def environment(**changes):
+    """This process's environment as a user would have it. None removes a variable."""
+    cleared = {"SAFE_OPS_BACKEND": None, "TRITON_INTERPRET": None}
+    merged = {**os.environ, **cleared, "PYTHONPATH": ROOT, **changes}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def python(*arguments, code=None, cwd=None, status=0, **changes):
+    command = [
+        sys.executable,
+        *(["-c", textwrap.dedent(code)] if code else []),
+        *arguments,
+    ]
+    run = subprocess.run(
+        command,
+        env=environment(**changes),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert run.returncode == status, run.stdout + run.stderr
+    return run

@@ -1,0 +1,124 @@
+"""The two processes of test_processes.py. They meet through a file, and talk over loopback."""
+
+import contextlib
+import copy
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+import safe_ops
+
+from ..harness import STOCK_ERROR
+from .networks import Network, images
+
+
+def ways():
+    """Prepares a stock network, and gives the context to run it in."""
+    yield safe_ops.convert, contextlib.nullcontext
+    yield (
+        lambda model: setattr(model, "relu", safe_ops.SafeReLU()),
+        contextlib.nullcontext,
+    )
+    for context in (
+        safe_ops.patch,
+        lambda: safe_ops.patch(ops="all"),
+        safe_ops.protect,
+    ):
+        yield lambda model: None, context
+    yield safe_ops.convert, safe_ops.diagnose
+
+
+def train(model, wrapped, batches):
+    optimizer = torch.optim.SGD(model.parameters(), 1e-2)
+    for x in batches:
+        optimizer.zero_grad()
+        wrapped(x).square().sum().backward()
+        optimizer.step()
+    weight = model.conv.weight
+    return weight.full_tensor() if isinstance(weight, DTensor) else weight
+
+
+def check_data_parallel(mesh, batches):
+    def shard(model):
+        for part in (model.conv, model.frozen, model):
+            fully_shard(part, mesh=mesh)
+        return model
+
+    torch.manual_seed(0)
+    stock = Network()
+    for wrap in (DistributedDataParallel, shard):
+        model = copy.deepcopy(stock)
+        wanted = train(model, wrap(model), batches)
+        for prepare, context in ways():
+            model = copy.deepcopy(stock)
+            model.overwrite = True
+            prepare(model)
+            with context():
+                assert_close(train(model, wrap(model), batches), wanted)
+
+
+def check_dtensor(mesh):
+    torch.manual_seed(0)
+    x = torch.randn(4, 6, requires_grad=True)
+    sharded = distribute_tensor(x.detach(), mesh, [Shard(0)]).requires_grad_()
+    for function in (
+        safe_ops.SafeReLU(),
+        safe_ops.convert(nn.Sequential(nn.ReLU(), nn.Dropout().eval())),
+        lambda t: safe_ops.masked_zero(t, t > 1),
+        lambda t: safe_ops.add_relu(t, t.sin()),
+        torch.relu,
+    ):
+        for context in (
+            contextlib.nullcontext,
+            safe_ops.patch,
+            safe_ops.protect,
+            safe_ops.diagnose,
+        ):
+            with context():
+                got, wanted = (
+                    torch.autograd.grad(function(t).square().sum(), t)[0]
+                    for t in (sharded, x)
+                )
+            assert_close(got.full_tensor(), wanted)
+
+
+def check_buffer_broadcast(batches):
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4))
+
+    def two_forwards(**options):
+        model = DistributedDataParallel(copy.deepcopy(plain), **options)
+        sum(model(x).sin().sum() for x in batches).backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    wanted = two_forwards(broadcast_buffers=False)
+    with safe_ops.protect(parameters="raise"):
+        assert_close(two_forwards(), wanted)
+    with pytest.raises(RuntimeError, match=STOCK_ERROR):
+        two_forwards()
+
+
+def main(rank, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+    torch.manual_seed(rank + 1)
+    batches = [images(), images()]
+    check_data_parallel(mesh, batches)
+    check_dtensor(mesh)
+    check_buffer_broadcast(batches)
+    dist.barrier()
+    dist.destroy_process_group()
+    print("all checks hold", flush=True)
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, (sys.argv[1],), nprocs=2)

@@ -1,0 +1,161 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+
+import safe_ops
+
+from ..harness import STOCK_ERROR, python
+from ..table import each_op
+from .networks import images, step
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(
+    ("compiler", "extension"),
+    [("aot_eager", "cpp"), ("aot_eager", "torch"), ("inductor", "cpp")],
+    indirect=["extension"],
+)
+def test_full_graph_with_dynamic_shapes(pair, compiler):
+    def run(model):
+        compiled = torch.compile(model, backend=compiler, fullgraph=True, dynamic=True)
+        batches = images(2, 6), images(5, 10)
+        return [step(model, compiled if model.overwrite else model, x) for x in batches]
+
+    assert_close(*pair(run), rtol=1e-4, atol=1e-4)
+
+
+def test_new_sizes_need_no_new_graph():
+    def function(x):
+        return safe_ops.scatter_onehot(safe_ops.masked_zero(safe_ops.relu(x), x > 1))
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
+    for shape in [(3, 10), (7, 33), (20, 11)]:
+        x = torch.randn(shape, requires_grad=True)
+        assert_close(
+            *(torch.autograd.grad(f(x).sum(), x) for f in (compiled, function))
+        )
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("drop", [safe_ops.dropout, safe_ops.relu_dropout])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_dropout_survives_a_write_after_the_region(drop, inplace):
+    x = torch.ones(1000, requires_grad=True)
+    out = torch.compile(
+        lambda x: drop(x * 1, 0.2, inplace=inplace), backend="aot_eager", fullgraph=True
+    )(x)
+    noise = out.detach().clone()
+    assert noise.unique().tolist() == [0, 1.25] and 0.9 < noise.mean() < 1.1
+    assert_close(torch.autograd.grad(out.add_(1).sum(), x)[0], noise)
+
+
+@each_op(without=["dropout"])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_every_op_survives_a_write_after_the_region(op, inplace):
+    x = torch.randn(2, 3, 4, 9).to(memory_format=torch.channels_last).requires_grad_()
+    operands = op.operands(x)
+    compiled = torch.compile(
+        lambda x: op(x.tanh(), *operands, inplace=inplace),
+        backend="aot_eager",
+        fullgraph=True,
+        dynamic=True,
+    )
+    wanted = op.stock(x.tanh(), *operands) + 1
+    got = compiled(x).add_(1)
+    assert_close(got, wanted)
+    assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (got, wanted)))
+
+
+def test_inductor_runs_all_the_ops_together():
+    def function(x):
+        y = safe_ops.scatter_onehot(x.softmax(1), 1, inplace=True)
+        y = safe_ops.masked_zero(safe_ops.add_relu(y, x), x > 1, inplace=True)
+        return safe_ops.relu_max_pool2d(safe_ops.threshold(y, 0.1, 0.2), 2)
+
+    x = torch.randn(2, 9, 4, 4).to(memory_format=torch.channels_last).requires_grad_()
+    outs = torch.compile(function, fullgraph=True)(x), function(x)
+    assert_close(*outs)
+    assert_close(*(torch.autograd.grad(y.mul_(2).square().sum(), x) for y in outs))
+
+
+def test_in_place_op_writes_to_the_regions_input():
+    x = torch.randn(9, requires_grad=True)
+    y = x.clone()
+    assert (
+        torch.compile(safe_ops.SafeReLU(True), backend="aot_eager", fullgraph=True)(y)
+        is y
+    )
+    assert_close(y, x.relu())
+    assert_close(torch.autograd.grad(y.add_(1).sum(), x)[0], (x > 0).float())
+
+
+def test_patching_after_a_compile_takes_effect(extension):
+    x = torch.randn(9, requires_grad=True)
+    module = torch.compile(
+        nn.Sequential(nn.ReLU()), backend="aot_eager", fullgraph=True
+    )
+
+    def overwritten(function):
+        return torch.autograd.grad(function(x).add_(1).sum(), x)[0]
+
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=STOCK_ERROR):
+            overwritten(module)
+        with safe_ops.patch():
+            assert_close(overwritten(module), (x > 0).float())
+            with pytest.raises(RuntimeError, match=STOCK_ERROR):
+                overwritten(torch.compile(lambda t: F.relu(t), backend="aot_eager"))
+    fresh = torch.compile(lambda t: F.relu(t) * 2, backend="aot_eager")
+    assert_close(torch.autograd.grad(fresh(x).sum(), x)[0], 2.0 * (x > 0))
+
+
+def test_compiled_training_layers_under_the_whole_patch(extension):
+    def train():
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model = nn.Sequential(
+            nn.BatchNorm2d(3), nn.Dropout(), nn.MaxPool2d(2), nn.Threshold(0, 1)
+        )
+        torch.compile(model, backend="aot_eager", fullgraph=True)(
+            images()
+        ).sum().backward()
+        return model.state_dict(), model[0].weight.grad
+
+    wanted = train()
+    with safe_ops.patch(ops="all"):
+        assert_close(train(), wanted)
+    assert_close(train(), wanted)
+
+
+def test_patch_stays_out_of_the_disk_cache(tmp_path):
+    code = """
+        import sys, torch, torch.nn.functional as F
+        from torch._dynamo.utils import counters
+        if sys.argv[1] == "patched":
+            import safe_ops
+            safe_ops.patch(ops="all")
+        x = torch.randn(1, 2, 4, 4, requires_grad=True)
+        function = lambda x: F.max_pool2d(F.leaky_relu(F.relu(x) - 1), 2).sum()
+        grads = [torch.autograd.grad(f(x), x) for f in (torch.compile(function), function)]
+        torch.testing.assert_close(*grads)
+        print(counters["aot_autograd"]["autograd_cache_hit"])
+    """
+    hits = [
+        python(s, code=code, TORCHINDUCTOR_CACHE_DIR=tmp_path).stdout
+        for s in ("patched", "stock")
+    ]
+    assert hits == ["0\n", "1\n"]
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert not [
+        path
+        for path in files
+        if b"safe_ops::" in (b := path.read_bytes()) or b"ops.safe_ops" in b
+    ]

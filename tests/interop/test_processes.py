@@ -1,0 +1,69 @@
+import copy
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+
+import safe_ops
+
+from ..harness import ROOT, python
+from .networks import images, step
+
+
+def test_threads_share_a_model(pair):
+    def run(model):
+        batches = [images() for _ in range(16)]
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(lambda x: step(model, model, x), batches))
+
+    assert_close(*pair(run))
+
+
+def test_deepcopy_and_pickle(pair):
+    def run(model):
+        buffer = io.BytesIO()
+        torch.save(copy.deepcopy(model), buffer)
+        buffer.seek(0)
+        loaded = torch.load(buffer, weights_only=False)
+        return step(loaded, loaded, images())
+
+    assert_close(*pair(run))
+
+
+class Slopes(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        x = torch.tensor([-1.0, 1.0], requires_grad=True)
+        return torch.autograd.grad(
+            (safe_ops.relu(x).add_(1) + x.relu().add_(1)).sum(), x
+        )[0]
+
+
+def patch_worker(worker_id):
+    safe_ops.patch()
+
+
+@pytest.mark.parametrize(("method", "setup"), [("fork", None), ("spawn", patch_worker)])
+def test_dataloader_workers(method, setup):
+    safe_ops.patch()
+    loader = DataLoader(
+        Slopes(), num_workers=1, multiprocessing_context=method, worker_init_fn=setup
+    )
+    assert torch.cat(list(loader)).tolist() == [[0, 2]] * 2
+
+
+def test_ddp_fsdp2_and_dtensor_on_two_gloo_processes(tmp_path):
+    run = python(
+        "-m",
+        "tests.interop.distributed",
+        tmp_path,
+        cwd=ROOT,
+        GLOO_SOCKET_IFNAME="lo",
+        SAFE_OPS_BACKEND="cpp",
+    )
+    assert run.stdout.count("all checks hold") == 2

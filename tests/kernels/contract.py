@@ -1,0 +1,155 @@
+"""What every set of kernels must do. A test module supplies the ``kernels`` fixture.
+
+The oracle is the ``torch`` backend, which is made of stock's ops and is itself compared
+with stock in tests/ops. So all of them give the same mask bytes.
+"""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from safe_ops._backends import reference
+from safe_ops._formulas import ADD_RELU, FORMULAS, LEAK, RELU
+
+from ..harness import DTYPES, assert_same, values
+
+each_type = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def skewed(tensor, by):
+    """A copy that starts this many elements past an aligned address."""
+    return torch.cat([tensor.new_zeros(by), tensor])[by:]
+
+
+def compare_map(kernels, formula, x, other=None, repeat=1, skew=0, inplace=False):
+    gate = torch.randint(256, ((x.numel() + 7) // 8,), dtype=torch.uint8)
+    results = []
+    for implementation in (kernels, reference):
+        source, mask = skewed(x, skew), gate.clone()
+        out = source if inplace else skewed(torch.ones_like(x), skew)
+        implementation.map(formula, 0.3, 1.7, source, other, repeat, out, mask)
+        results.append((out, mask))
+    for got, wanted in zip(*results, strict=True):
+        assert_same(got, wanted)
+
+
+class Contract:
+    @each_type
+    @pytest.mark.parametrize(
+        "formula", range(len(FORMULAS)), ids=[f.name for f in FORMULAS]
+    )
+    def test_map_with_tails_unaligned_starts_and_nan(self, kernels, formula, dtype):
+        for count, skew, inplace in [
+            *[(count, 0, False) for count in (1, 8, 63, 64, 2048, 4213)],
+            (131, 1, False),
+            (1031, 3, True),
+            (200, 0, True),
+        ]:
+            other = (
+                skewed(values(count, dtype=dtype), skew)
+                if formula == ADD_RELU
+                else None
+            )
+            compare_map(
+                kernels, formula, values(count, dtype=dtype), other, 1, skew, inplace
+            )
+
+    @each_type
+    def test_map_broadcasts_its_second_operand(self, kernels, dtype):
+        for outer, period, repeat in [
+            (50, 3, 1),
+            (4, 128, 1),
+            (5, 100, 1),
+            (3, 5, 49),
+            (1, 1, 77),
+        ]:
+            x = values(outer * period * repeat, dtype=dtype)
+            compare_map(kernels, ADD_RELU, x, values(period, dtype=dtype), repeat)
+
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+    def test_every_16_bit_value_converts_and_rounds(self, kernels, dtype):
+        x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+        compare_map(kernels, LEAK, x)
+        compare_map(kernels, ADD_RELU, x, x.roll(3))
+
+    def test_map_needs_no_mask_to_write_to(self, kernels):
+        x, out = values(203), torch.empty(203)
+        kernels.map(RELU, 0.0, 0.0, x, None, 1, out, None)
+        assert_same(out, x.relu())
+
+    @pytest.mark.parametrize("invert", [False, True])
+    def test_pack_is_least_significant_first_with_zero_padding(self, kernels, invert):
+        for count, skew in [(1, 0), (9, 0), (64, 0), (77, 5), (4099, 0)]:
+            flags = skewed(torch.rand(count) < 0.5, skew)
+            mask = torch.full(((count + 7) // 8,), 255, dtype=torch.uint8)
+            kernels.pack(flags, invert, mask)
+            wanted = sum(
+                1 << i for i, flag in enumerate(flags.tolist()) if flag != invert
+            )
+            assert int.from_bytes(bytes(mask.tolist()), "little") == wanted
+
+    @each_type
+    @pytest.mark.parametrize("edges", [False, True])
+    def test_argmax_takes_the_first_tie_and_the_first_nan(self, kernels, dtype, edges):
+        for shape in [(5, 1, 1), (9, 7, 1), (6, 333, 1), (2, 41, 3), (2, 17, 300)]:
+            x = values(*shape, dtype=dtype, edges=edges).round()
+            x[0] = -torch.inf
+            index = torch.full((shape[0], shape[2]), -1)
+            kernels.argmax(x, index)
+            assert_same(index, x.argmax(1))
+
+    @each_type
+    def test_put_passes_over_an_index_out_of_range(self, kernels, dtype):
+        out, index = (
+            torch.zeros(2, 4, 3, dtype=dtype),
+            torch.tensor([[0, 3, 4], [-1, 2**40, 1]]),
+        )
+        kernels.put(out, index, 1.0)
+        assert out.nonzero().tolist() == [[0, 0, 0], [0, 3, 1], [1, 1, 2]]
+        assert out.sum() == 3
+
+    @each_type
+    @pytest.mark.parametrize(
+        "window",
+        [
+            ((2, 2), (2, 2), (0, 0), (1, 1)),
+            ((3, 3), (2, 2), (1, 1), (1, 1)),
+            ((2, 3), (1, 1), (1, 1), (2, 2)),
+            ((1, 4), (2, 3), (0, 2), (1, 1)),
+        ],
+        ids=str,
+    )
+    def test_pool_and_unpool(self, kernels, dtype, window):
+        for shape, relu in [
+            ((3, 5, 71, 1), True),
+            ((2, 4, 5, 1), False),
+            ((2, 5, 6, 19), False),
+            ((1, 4, 5, 3), True),
+        ]:
+            x = values(*shape, dtype=dtype).round()
+            x[0, :2] = -torch.inf
+            size = (
+                F.max_pool2d(x.permute(0, 3, 1, 2), *window, True)
+                .permute(0, 2, 3, 1)
+                .shape
+            )
+            grad = torch.randint(-4, 4, size).to(dtype)
+            results = []
+            for implementation in (kernels, reference):
+                out, places, back = (
+                    x.new_ones(size),
+                    torch.ones(size, dtype=torch.uint8),
+                    torch.ones_like(x),
+                )
+                implementation.pool(x, window, relu, out, places)
+                implementation.unpool(grad, places, window, back)
+                results.append((out, places, back))
+            assert_same(*results)
+
+    def test_unpool_passes_over_a_place_outside_the_input(self, kernels):
+        places = torch.tensor([0, 255, 9, 8], dtype=torch.uint8).view(1, 2, 2, 1)
+        out = torch.ones(1, 2, 2, 1)
+        kernels.unpool(
+            torch.ones_like(out), places, ((3, 3), (1, 1), (1, 1), (1, 1)), out
+        )
+        assert not out.any()

@@ -1,0 +1,99 @@
+// Runs one target's kernels on buffers sent over a pipe, so that a test can drive them
+// under a sanitizer or an emulator. Each buffer is allocated at exactly its size.
+#include <cstdio>
+#include <cstdlib>
+#include <vector>
+
+#ifdef SAFE_OPS_ISA
+#include "cpu/loops.cpp"
+#else
+#include "cuda/grid.h"
+#endif
+
+namespace {
+using namespace safe_ops;
+
+#ifdef SAFE_OPS_ISA
+const cpu::Loops& loops = cpu::SAFE_OPS_ISA;
+
+// In three uneven ranges, as threads would split the work.
+template <class Loop, class Args, class... Extra>
+void split(Loop loop, const Args& args, int64_t units, Extra... extra) {
+  const int64_t cuts[] = {0, units / 4, units * 2 / 3, units};
+  for (int i = 2; i >= 0; --i)
+    if (cuts[i] < cuts[i + 1]) loop(args, cuts[i], cuts[i + 1], extra...);
+}
+
+const Kernels kernels = {
+    [](const Map& m) {
+      const bool stream = m.out != m.x && uintptr_t(m.out) % 64 == 0;
+      split(loops.map, m, ceil_div(m.count, cpu::kWord), stream);
+    },
+    [](const Pack& p) { split(loops.pack, p, ceil_div(p.count, cpu::kWord)); },
+    [](const Lines& l) { split(loops.argmax, l, cpu::argmax_units(l)); },
+    [](const Lines& l) { split(loops.put, l, l.outer * l.inner); },
+    [](const Pool& p) { split(loops.pool, p, cpu::pool_units(p)); },
+    [](const Pool& p) { split(loops.unpool, p, p.planes); }};
+#else
+struct HostGrid {
+  template <class Body>
+  static void run(int64_t blocks, const Body& body, int64_t threads) {
+    for (int64_t block = blocks - 1; block >= 0; --block)
+      for (int thread = 0; thread < cuda::kBlock; ++thread)
+        cuda::run_thread(body, threads, block, thread);
+  }
+};
+const Kernels kernels = cuda::Launcher<HostGrid>::kernels;
+#endif
+
+void receive(void* to, int64_t bytes) {
+  if (bytes && fread(to, bytes, 1, stdin) != 1) exit(0);
+}
+
+int64_t number() {
+  int64_t value;
+  receive(&value, sizeof(value));
+  return value;
+}
+
+struct Buffer {
+  void* block;
+  char* data;
+  int64_t bytes;
+};
+
+}  // namespace
+
+int main() {
+  for (;;) {
+    union {
+      Map map;
+      Pack pack;
+      Lines lines;
+      Pool pool;
+    } args;
+    const int64_t kernel = number();
+    receive(&args, number());
+    std::vector<Buffer> buffers(number());
+    for (Buffer& buffer : buffers) {
+      const int64_t skew = number();
+      buffer.bytes = number();
+      if (posix_memalign(&buffer.block, 64, skew + buffer.bytes)) return 1;
+      buffer.data = static_cast<char*>(buffer.block) + skew;
+      receive(buffer.data, buffer.bytes);
+      for (int64_t fields = number(); fields > 0; --fields)
+        memcpy(reinterpret_cast<char*>(&args) + number(), &buffer.data, sizeof(char*));
+    }
+    if (kernel == 0) kernels.map(args.map);
+    if (kernel == 1) kernels.pack(args.pack);
+    if (kernel == 2) kernels.argmax(args.lines);
+    if (kernel == 3) kernels.put(args.lines);
+    if (kernel == 4) kernels.pool(args.pool);
+    if (kernel == 5) kernels.unpool(args.pool);
+    for (const Buffer& buffer : buffers) {
+      fwrite(buffer.data, 1, buffer.bytes, stdout);
+      free(buffer.block);
+    }
+    fflush(stdout);
+  }
+}

@@ -1,0 +1,148 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import safe_ops
+from safe_ops import convert, memory_report, revert
+
+from ..harness import assert_same
+
+
+def network():
+    features = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2)
+    )
+    return nn.Sequential(features, nn.Flatten(), nn.Dropout(), nn.Linear(36, 2))
+
+
+def classes(model):
+    return [type(module).__name__ for module in model.modules()]
+
+
+def test_keeps_parameters_keys_hooks_mode_and_sharing():
+    model, calls = network(), []
+    model.add_module("again", model[0][2])
+    model[0][1].eval()
+    model[0][2].register_forward_hook(lambda *_: calls.append(1))
+    before = classes(model), list(model.parameters()), list(model.state_dict())
+
+    assert convert(convert(model)) is model
+    assert classes(model)[2:6] == [
+        "SafeConv2d",
+        "SafeBatchNorm2d",
+        "SafeReLU",
+        "SafeMaxPool2d",
+    ]
+    assert all(a is b for a, b in zip(model.parameters(), before[1], strict=True))
+    assert list(model.state_dict()) == before[2]
+    assert model.again is model[0][2] and model.training and not model[0][1].training
+    model(torch.randn(2, 3, 8, 8))
+    assert calls == [1, 1]
+    assert revert(model) is model and classes(model) == before[0]
+
+
+def test_leaves_subclasses_and_the_users_own_choices():
+    class Shifted(nn.ReLU):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    wrapped = nn.ReLU()
+    wrapped.forward = torch.sin
+    model = nn.Sequential(Shifted(), wrapped, safe_ops.SafeReLU())
+    before = classes(model)
+    assert classes(convert(model)) == classes(revert(model)) == before
+
+
+@pytest.mark.parametrize(
+    ("exclude", "converted"),
+    [("0", 1), (["0.2", nn.Dropout], 3), (nn.Conv2d, 4), (iter([nn.Sequential]), 0)],
+)
+def test_excludes_by_name_or_class(exclude, converted):
+    assert (
+        sum(
+            name.startswith("Safe")
+            for name in classes(convert(network(), exclude=exclude))
+        )
+        == converted
+    )
+
+
+@pytest.mark.parametrize(
+    ("exclude", "error"), [(["0", "typo"], ValueError), ([3], TypeError)]
+)
+def test_bad_exclusion_changes_nothing(exclude, error):
+    model = network()
+    with pytest.raises(error, match="exclude"):
+        convert(model, exclude=exclude)
+    assert classes(model) == classes(network())
+
+
+def test_trains_exactly_as_stock(backend):
+    stock = network()
+    results = []
+    for model in (convert(copy.deepcopy(stock)), stock):
+        torch.manual_seed(1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x in torch.randn(3, 4, 3, 8, 8):
+            model(x).square().mean().backward()
+            optimizer.step()
+        results.append(model.state_dict())
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_revert_lets_quantisation_fuse_modules():
+    from torch.ao.quantization import fuse_modules
+
+    fused = fuse_modules(revert(convert(network())).eval(), ["0.0", "0.1", "0.2"])
+    assert type(fused[0][0]).__name__ == "ConvReLU2d"
+
+
+def report_of(capsys, model, *inputs):
+    memory_report(model, *inputs)
+    rows = [line.rsplit(None, 3) for line in capsys.readouterr().out.splitlines()[1:]]
+    return {
+        name: [float(cell.replace(",", "")) for cell in cells] for name, *cells in rows
+    }
+
+
+def test_report_has_a_column_for_each_way(capsys):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act = nn.ReLU()
+
+        def forward(self, x):
+            return self.act(x) + torch.relu(x)
+
+    x = torch.randn(800, requires_grad=True)
+    for model in (Mixed(), convert(Mixed())):
+        with safe_ops.patch():
+            rows = report_of(capsys, model, x)
+        assert rows["act (" + type(model.act).__name__ + ")"] == [3200, 101, 101]
+        assert rows["model (Mixed)"] == [3200, 3200, 101]
+        assert rows["total bytes"] == [6400, 3301, 202]
+
+
+def test_report_leaves_everything_as_it_was(capsys):
+    model = nn.Sequential(nn.ReLU(True), convert(network(), exclude="2"))
+    table, x = nn.Embedding(5, 3, max_norm=0.1), torch.randn(2, 3, 8, 8)
+    pending = model.eval()(x.clone()).sum()
+    model.train()
+
+    def state():
+        return copy.deepcopy(
+            [model.state_dict(), table.state_dict(), x, torch.get_rng_state()]
+        )
+
+    before, kinds, buffers = state(), classes(model), list(model.buffers())
+    memory_report(model, x)
+    memory_report(table, torch.tensor([1, 2]))
+    with pytest.raises(RuntimeError, match="channels"):
+        memory_report(model, x[:, :2])
+    assert_same(state(), before)
+    assert classes(model) == kinds and not safe_ops.is_patched()
+    assert all(a is b for a, b in zip(model.buffers(), buffers, strict=True))
+    pending.backward()

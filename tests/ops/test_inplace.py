@@ -1,0 +1,126 @@
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import safe_ops
+
+from ..harness import STOCK_ERROR, assert_same, values
+from ..table import each_op, stock_of
+
+PRODUCERS = [lambda x: x.softmax(-1), torch.sigmoid, torch.tanh]
+
+
+def _inference_tensor(x):
+    with torch.inference_mode():
+        return x.clone()
+
+
+def _view_made_under_no_grad(x):
+    y = x.clone()
+    with torch.no_grad():
+        return y[:]
+
+
+REFUSED = {
+    "leaf": (lambda x: x, "leaf Variable"),
+    "view_of_leaf": (lambda x: x[:2], "view of a leaf"),
+    "chunk": (lambda x: x.clone().chunk(2)[0], "multiple views"),
+    "no_grad_view": (_view_made_under_no_grad, "no_grad mode"),
+    "expanded": (lambda x: x.clone()[:1].expand(4, 9), "single memory location"),
+    "unfolded": (
+        lambda x: x.flatten().clone().unfold(0, 9, 3),
+        "single memory location",
+    ),
+    "inference": (_inference_tensor, "inference tensor"),
+}
+
+
+@each_op()
+def test_refuses_before_writing(backend, op):
+    for make, message in REFUSED.values():
+        x = make(values(4, 9, edges=False).requires_grad_())
+        before = x.detach().clone()
+        with pytest.raises(RuntimeError, match=message):
+            op(x, *op.operands(before), inplace=True)
+        assert_same(x.detach(), before)
+
+
+@each_op()
+@pytest.mark.parametrize("grad_mode", [True, False])
+def test_another_layers_saved_input_gets_stocks_error(backend, op, grad_mode):
+    x = torch.randn(4, 9, requires_grad=True) * 1
+    loss, version = x.sin().sum(), x._version
+    with torch.set_grad_enabled(grad_mode):
+        op(x, *op.operands(x), inplace=True)
+    assert x._version == version + 1
+    with pytest.raises(RuntimeError, match=STOCK_ERROR):
+        loss.backward()
+
+
+@each_op()
+@pytest.mark.parametrize("on_view", [False, True])
+def test_spares_its_producer(backend, op, on_view):
+    x = torch.randn(4, 9, requires_grad=True)
+    grad, operands = torch.randn(4, 9), op.operands(x)
+    for producer in PRODUCERS:
+        y = producer(x)
+        got = op(y[:] if on_view else y, *operands, inplace=True)
+        wanted = stock_of(op, producer(x), *operands, inplace=True)
+        assert_same(y, wanted)
+        assert_same(*(torch.autograd.grad(t, x, grad) for t in (got, wanted)))
+
+
+def test_spared_producer_has_a_second_derivative(backend):
+    x = torch.randn(3, 9, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(
+        lambda x: safe_ops.scatter_onehot(x.softmax(1), inplace=True), x, fast_mode=True
+    )
+
+
+def test_stale_producer_is_not_hidden(backend):
+    y = torch.randn(9, requires_grad=True).tanh()
+    y.detach().neg_()
+    before = y.detach().clone()
+    with pytest.raises(RuntimeError, match=STOCK_ERROR):
+        safe_ops.relu(y, inplace=True)
+    assert_same(y.detach(), before)
+
+
+def test_producer_that_has_run_its_backward_needs_no_sparing(backend):
+    y = torch.randn(9, requires_grad=True).tanh()
+    y.sum().backward()
+    assert safe_ops.relu(y, inplace=True).min() == 0
+
+
+@pytest.mark.parametrize("hooks", ["checkpoint", "save_on_cpu"])
+def test_producer_under_foreign_hooks_is_refused_before_the_write(backend, hooks):
+    seen = []
+
+    def function(x):
+        seen.append(x.softmax(0))
+        return safe_ops.scatter_onehot(seen[0], inplace=True)
+
+    x = torch.randn(9, requires_grad=True)
+    with pytest.raises(RuntimeError, match="inplace=False"):
+        if hooks == "checkpoint":
+            checkpoint(function, x, use_reentrant=False)
+        else:
+            with torch.autograd.graph.save_on_cpu():
+                function(x)
+    assert_same(seen[0], x.softmax(0))
+
+
+def test_add_relu_reads_an_aliased_operand_before_writing(backend):
+    x = torch.randn(40, 40, requires_grad=True)
+    y = x.clone()
+    got, wanted = safe_ops.add_relu(y, y.t(), inplace=True), (x + x.t()).relu()
+    assert_same(got, wanted)
+    assert_same(*(torch.autograd.grad(t.sum(), x) for t in (got, wanted)))
+
+
+def test_add_relu_onto_a_constant_records_the_other_input(backend):
+    x, other = torch.randn(9), torch.randn(9, requires_grad=True)
+    wanted = (x + other > 0).float()
+    safe_ops.add_relu(x, other, inplace=True)
+    x.sum().backward()
+    assert_same(other.grad, wanted)

@@ -1,0 +1,114 @@
+"""Choosing a backend. The GPU's part is played by stand-ins."""
+
+import types
+import warnings
+
+import pytest
+import torch
+
+import safe_ops
+from safe_ops import _backends
+from safe_ops._backends import native, reference
+from safe_ops._backends.check import check
+
+from .harness import python, use_backend
+
+GPU = torch.device("cuda", 0)
+
+
+def test_unknown_name_is_an_error_before_any_write():
+    use_backend("fast")
+    x = -torch.ones(3)
+    with pytest.raises(ValueError, match=r"'fast'.*cpp, cuda, triton, torch"):
+        safe_ops.relu(x, inplace=True)
+    assert x.sum() == -3
+
+
+@pytest.mark.parametrize("name", ["cuda", "triton"])
+def test_gpu_backend_leaves_the_cpu_alone(monkeypatch, name):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    use_backend(name)
+    assert safe_ops.active_backend("cpu") == "cpp"
+
+
+def _unbuildable():
+    raise RuntimeError("nvcc was not found")
+
+
+def _wrong():
+    def pack(flags, invert, mask):
+        reference.pack(flags, not invert, mask)
+
+    return types.SimpleNamespace(**{**vars(reference), "pack": pack})
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    state = types.SimpleNamespace(capturing=False, loaders={})
+    monkeypatch.setattr(
+        torch.cuda, "is_current_stream_capturing", lambda: state.capturing
+    )
+    monkeypatch.setattr(
+        _backends, "check", lambda kernels, _: check(kernels, torch.device("cpu"))
+    )
+    monkeypatch.setattr(_backends, "_LOADERS", state.loaders)
+    state.loaders.update(cuda=lambda: reference, triton=lambda: reference)
+    use_backend("")
+    yield state
+    _backends.reset()
+
+
+@pytest.mark.parametrize(
+    ("broken", "chosen", "cause"),
+    [
+        ({}, "cuda", None),
+        ({"cuda": _unbuildable}, "triton", "nvcc was not found"),
+        ({"cuda": _wrong}, "triton", "disagrees with stock PyTorch on pack"),
+        ({"cuda": _unbuildable, "triton": _wrong}, "torch", "nvcc was not found"),
+    ],
+)
+def test_gpu_order_with_one_warning(gpu, broken, chosen, cause):
+    gpu.loaders.update(broken)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [_backends.backend_for(GPU).name for _ in range(2)] == [chosen] * 2
+    assert [cause in str(warning.message) for warning in caught] == [True] * bool(cause)
+
+
+@pytest.mark.parametrize("loader", [_unbuildable, _wrong])
+def test_forced_backend_that_fails_raises(gpu, loader):
+    gpu.loaders["cuda"] = loader
+    use_backend("cuda")
+    with pytest.raises(RuntimeError, match="SAFE_OPS_BACKEND=cuda cannot run on cuda"):
+        _backends.backend_for(GPU)
+
+
+def test_first_use_waits_for_the_end_of_a_capture(gpu):
+    gpu.capturing = True
+    assert _backends.backend_for(GPU).name == "torch"
+    gpu.capturing = False
+    assert _backends.backend_for(GPU).name == "cuda"
+    use_backend("triton")
+    gpu.capturing = True
+    with pytest.raises(RuntimeError, match="Warm up first"):
+        _backends.backend_for(GPU)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "runs"), [([80], True), ([86, 90], True), ([120], True), ([75, 80], False)]
+)
+def test_cuda_library_serves_its_own_and_later_gpus(tmp_path, gpus, runs):
+    assert native.runs_on(tmp_path / "cuda-0123-sm80-sm90.so", gpus) == runs
+
+
+def test_import_compiles_patches_and_starts_nothing(tmp_path):
+    code = """
+        import sys, torch
+        forward = torch.nn.ReLU.forward
+        import safe_ops
+        assert torch.nn.ReLU.forward is forward and not safe_ops.is_patched()
+        assert not torch.cuda.is_initialized()
+        assert not {"triton", "torch._dynamo"} & set(sys.modules)
+    """
+    python(code=code, SAFE_OPS_CACHE_DIR=tmp_path)
+    assert not list(tmp_path.iterdir())
