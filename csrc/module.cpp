@@ -8,24 +8,30 @@ PYBIND11_MODULE(safe_ops_native, module) {
   const auto kernel = [&](const char* name, auto function) {
     module.def(name, torch::wrap_pybind_function_no_gil(function));
   };
-  kernel("map", [](int formula, double a, double b, const at::Tensor& x,
-                   const Optional& other, int64_t repeat, const at::Tensor& out,
-                   const Optional& mask) {
-    map({formula, a, b}, x, other.value_or(at::Tensor()), repeat, out,
-        mask.value_or(at::Tensor()));
-  });
+  kernel("map",
+         [](int formula, double a, double b, const at::Tensor& x, const Optional& other,
+            int64_t repeat, const at::Tensor& out, const Optional& mask) {
+           map({formula, a, b}, x, other.value_or(at::Tensor()), repeat, out,
+               mask.value_or(at::Tensor()));
+         });
   kernel("pack", [](const at::Tensor& flags, bool invert, const at::Tensor& mask) {
     pack(flags, invert, mask);
   });
-  kernel("argmax", [](const at::Tensor& x, const at::Tensor& index) { argmax(x, index); });
+  kernel("bernoulli",
+         [](const at::Tensor& flags, double p, const at::Generator& generator) {
+           bernoulli(flags, p, generator);
+         });
+  kernel("argmax",
+         [](const at::Tensor& x, const at::Tensor& index) { argmax(x, index); });
   kernel("put", [](const at::Tensor& out, const at::Tensor& index, double value) {
     put(out, index, value);
   });
-  kernel("pool", [](const at::Tensor& x, const Window& window, bool relu,
-                    const at::Tensor& out,
-                    const at::Tensor& places) { pool(x, window, relu, out, places); });
-  kernel("unpool", [](const at::Tensor& grad, const at::Tensor& places, const Window& window,
-                      const at::Tensor& out) { unpool(grad, places, window, out); });
+  kernel("pool",
+         [](const at::Tensor& x, const Window& window, bool relu, const at::Tensor& out,
+            const at::Tensor& places) { pool(x, window, relu, out, places); });
+  kernel("unpool",
+         [](const at::Tensor& grad, const at::Tensor& places, const Window& window,
+            const at::Tensor& out) { unpool(grad, places, window, out); });
 
   module.def("instruction_set", cpu::instruction_set);
   module.def("set_cuda_kernels", [](uintptr_t address) {

@@ -16,7 +16,9 @@ std::atomic<const Kernels*> cuda_kernels{nullptr};
 class Device {
  public:
   explicit Device(const at::Tensor& lead) : device_(lead.device()) {
-    kernels_ = lead.is_cpu() ? &cpu::kernels : lead.is_cuda() ? cuda_kernels.load() : nullptr;
+    kernels_ = lead.is_cpu()    ? &cpu::kernels
+               : lead.is_cuda() ? cuda_kernels.load()
+                                : nullptr;
     TORCH_CHECK(kernels_, "safe_ops: no native kernels are loaded for ", device_);
     if (!lead.is_cpu()) guard_.reset_device(device_);
   }
@@ -75,14 +77,16 @@ Pool pool_of(const Device& device, const at::Tensor& large, const at::Tensor& sm
   const auto axis = [&](int d) {
     const Axis a{large.size(d + 1), small.size(d + 1), window[0][d],
                  window[1][d],      window[2][d],      window[3][d]};
-    TORCH_CHECK(least(a.kernel, least(a.stride, a.dilation)) > 0 && a.padding >= 0 &&
-                    most(most(a.kernel, a.stride), most(a.padding, a.dilation)) < 1 << 16,
-                "safe_ops: a pooling window is out of range");
+    TORCH_CHECK(
+        least(a.kernel, least(a.stride, a.dilation)) > 0 && a.padding >= 0 &&
+            most(most(a.kernel, a.stride), most(a.padding, a.dilation)) < 1 << 16,
+        "safe_ops: a pooling window is out of range");
     return a;
   };
   const Pool p{type, false, large.size(0), large.size(3), axis(0), axis(1)};
   TORCH_CHECK(p.height.kernel * p.width.kernel < kMostPlaces,
-              "safe_ops: a pooling window must have fewer than ", kMostPlaces, " places");
+              "safe_ops: a pooling window must have fewer than ", kMostPlaces,
+              " places");
   return p;
 }
 
@@ -116,7 +120,8 @@ void map(const Call& call, const at::Tensor& x, const at::Tensor& other, int64_t
   if (mask.defined() || traits.gate != Gate::kNone)
     device.check("mask", mask, at::kByte, ceil_div(m.count, 8));
   if (m.count == 0) {
-    out.storage().mutable_data();  // The version will move, so protect() must hear of it.
+    out.storage()
+        .mutable_data();  // The version will move, so protect() must hear of it.
     return;
   }
   if (traits.binary) {
@@ -145,6 +150,15 @@ void pack(const at::Tensor& flags, bool invert, const at::Tensor& mask) {
   p.mask = mask.mutable_data_ptr<uint8_t>();
   p.flags = static_cast<const uint8_t*>(flags.const_data_ptr());
   device->pack(p);
+}
+
+void bernoulli(const at::Tensor& flags, double p, const at::Generator& generator) {
+  TORCH_CHECK(flags.is_cpu() && generator.device().is_cpu() && p >= 0 && p <= 1,
+              "safe_ops: bernoulli needs the CPU and a probability");
+  Device(flags).check("flags", flags, at::kBool, flags.numel());
+  if (flags.numel() == 0) return;
+  cpu::bernoulli(generator, p, static_cast<uint8_t*>(flags.mutable_data_ptr()),
+                 flags.numel());
 }
 
 void argmax(const at::Tensor& x, const at::Tensor& index) {

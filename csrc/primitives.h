@@ -1,5 +1,6 @@
 // The kernels on tensors. Each call checks types, devices and sizes itself, so that no
-// caller can make a kernel leave its memory. Tensors are dense, and read in memory order.
+// caller can make a kernel leave its memory. Tensors are dense, and read in memory
+// order.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -32,6 +33,10 @@ struct Call {
 void map(const Call& call, const at::Tensor& x, const at::Tensor& other, int64_t repeat,
          const at::Tensor& out, const at::Tensor& mask);
 void pack(const at::Tensor& flags, bool invert, const at::Tensor& mask);
+
+// flags.bernoulli_(p, generator) on the CPU, where stock draws from its Mersenne
+// Twister.
+void bernoulli(const at::Tensor& flags, double p, const at::Generator& generator);
 
 // x and out are [outer, size, inner], and index is [outer, inner].
 void argmax(const at::Tensor& x, const at::Tensor& index);

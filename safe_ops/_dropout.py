@@ -1,10 +1,13 @@
 """Draws the elements that dropout keeps, with the same random numbers as stock."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from . import _backends, _private
 
 
 def is_covered(input: Tensor, p: Any, training: Any) -> bool:
@@ -20,8 +23,25 @@ def draw(input: Tensor, p: float, inplace: bool) -> tuple[Tensor, float]:
     if input.is_cuda and not inplace:
         # Stock's fused kernel numbers its draws in its own way, so only it can match.
         return torch.native_dropout(input.detach(), p, True)[1], 1 / (1 - p)
-    kept = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
+    kept = torch.empty_like(input, dtype=torch.bool)
+    # A compiler or a dispatch mode must see the draw, so that it can replay it.
+    watched = torch.compiler.is_dynamo_compiling() or _private.in_dispatch_mode()
+    extension = _backends.extension() if input.is_cpu and not watched else None
+    if extension and draws_as_stock(extension):
+        extension.bernoulli(kept, 1 - p, torch.default_generator)
+    else:
+        kept.bernoulli_(1 - p)
     return kept, _scale(p, input.dtype)
+
+
+@functools.cache
+def draws_as_stock(extension: Any) -> bool:
+    """Where torch draws through MKL instead, the extension's numbers would differ."""
+    flags = torch.empty(2, 1001, dtype=torch.bool, device="cpu")
+    ours, stock = torch.Generator(), torch.Generator()
+    extension.bernoulli(flags[0], 0.3, ours)
+    flags[1].bernoulli_(0.3, generator=stock)
+    return torch.equal(*flags) and torch.equal(ours.get_state(), stock.get_state())
 
 
 def _scale(p: float, dtype: torch.dtype) -> float:

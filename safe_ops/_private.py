@@ -61,11 +61,15 @@ def outside_dispatch_modes() -> AbstractContextManager[None]:
     return _disable_current_modes()
 
 
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def in_tracing_mode() -> bool:
     """Whether a fake, proxy or functional dispatch mode is active."""
     if torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch):
         return True
-    if not torch._C._len_torch_dispatch_stack():
+    if not in_dispatch_mode():
         return False
     keys = torch._C._TorchDispatchModeKey
     return any(

@@ -1,4 +1,5 @@
-// The C++ twin of safe_ops/_autograd.py, which small tensors need to match stock's speed.
+// The C++ twin of safe_ops/_autograd.py, which small tensors need to match stock's
+// speed.
 #include "node.h"
 
 #include <ATen/ExpandUtils.h>
@@ -19,7 +20,9 @@ using c10::DispatchKey;
 
 std::atomic<bool> serves_cpu{false}, serves_cuda{false};
 
-bool is_plain(const at::Tensor& t) { return is_ordinary(t) && !t._fw_grad(0).defined(); }
+bool is_plain(const at::Tensor& t) {
+  return is_ordinary(t) && !t._fw_grad(0).defined();
+}
 
 // No tracer, transform or dispatch mode is waiting to see the ops that run.
 bool thread_is_plain() {
@@ -64,7 +67,8 @@ Order read_order(const at::Tensor& saved, int64_t dim) {
   Order all(dim);
   std::iota(all.begin(), all.end(), 0);
   TORCH_CHECK(std::is_permutation(order.begin(), order.end(), all.begin(), all.end()),
-              "safe_ops: the saved order does not fit a gradient of ", dim, " dimensions");
+              "safe_ops: the saved order does not fit a gradient of ", dim,
+              " dimensions");
   return order;
 }
 
@@ -217,7 +221,8 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
     if (record || traits.gate != Gate::kNone)
       mask = allocate({ceil_div(x.numel(), 8)}, {1}, x, at::kByte);
     if (traits.gate != Gate::kNone) {
-      const auto flags = operand.sizes() == x.sizes() ? operand : operand.expand(x.sizes());
+      const auto flags =
+          operand.sizes() == x.sizes() ? operand : operand.expand(x.sizes());
       pack(in_order(flags, order), traits.gate == Gate::kBlock, mask);
     }
     const at::Tensor dense = in_order(x, order);

@@ -41,7 +41,8 @@ at::Tensor& relu_(DispatchKeySet keys, at::Tensor& x) {
   return at::_ops::relu_::redispatch(stock(keys), x);
 }
 
-at::Tensor leaky_relu(DispatchKeySet keys, const at::Tensor& x, const at::Scalar& slope) {
+at::Tensor leaky_relu(DispatchKeySet keys, const at::Tensor& x,
+                      const at::Scalar& slope) {
   const at::Tensor out = masked<LeakyRelu>(x, slope, false);
   return out.defined() ? out : at::_ops::leaky_relu::redispatch(stock(keys), x, slope);
 }
@@ -59,7 +60,8 @@ void set_patched(const std::string& name, bool patched) {
   TORCH_CHECK(name == "relu" || name == "leaky_relu", "no native override for ", name);
   libraries.erase(name);
   if (!patched) return;
-  torch::Library library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
+  torch::Library library(torch::Library::IMPL, "aten", std::nullopt, __FILE__,
+                         __LINE__);
   for (const auto key : {DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA}) {
     if (name == "relu") {
       library.impl("relu", torch::dispatch(key, TORCH_FN(relu)));

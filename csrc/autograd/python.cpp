@@ -27,7 +27,8 @@ bool saves_result(const decltype(torch::autograd::Edge::function)& node) {
   const auto wrapped =
       py::reinterpret_steal<py::object>(torch::autograd::functionToPyObject(node));
   if (!wrapped) throw py::error_already_set();
-  return known[&typeid(object)] = py::hasattr(py::type::of(wrapped), "_raw_saved_result");
+  return known[&typeid(object)] =
+             py::hasattr(py::type::of(wrapped), "_raw_saved_result");
 }
 
 bool read_number(PyObject* object, double& value) {
@@ -44,7 +45,8 @@ bool read_number(PyObject* object, double& value) {
 // argument parsing, which would be a tenth of a small op's time.
 PyObject* activate(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 6 && PyLong_Check(args[1]), "activate() takes six arguments");
+  TORCH_CHECK_TYPE(count == 6 && PyLong_Check(args[1]),
+                   "activate() takes six arguments");
   Call call{int(PyLong_AsLong(args[1]))};
   const bool has_operand = args[5] != Py_None;
   if (!THPVariable_CheckExact(args[0]) || !read_number(args[2], call.a) ||
@@ -101,10 +103,11 @@ void bind_autograd(py::module_& module) {
   module.def("serve", [](const std::string& device, bool served) {
     serve(c10::Device(device).type(), served);
   });
-  module.def("set_node_callbacks", [](py::object spare_producer, py::object apply_mask) {
-    callbacks.spare_producer = std::move(spare_producer);
-    callbacks.apply_mask = std::move(apply_mask);
-  });
+  module.def("set_node_callbacks",
+             [](py::object spare_producer, py::object apply_mask) {
+               callbacks.spare_producer = std::move(spare_producer);
+               callbacks.apply_mask = std::move(apply_mask);
+             });
   module.def("set_patched", [](const std::string& name, bool on, py::object intercept) {
     callbacks.intercept = std::move(intercept);
     set_patched(name, on);

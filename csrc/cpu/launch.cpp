@@ -1,6 +1,8 @@
-// Chooses the instruction set and the kind of store, and spreads the loops over threads.
+// Chooses the instruction set and the kind of store, and spreads the loops over
+// threads.
 #include "launch.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
 
@@ -17,8 +19,8 @@ namespace {
 // Fewer elements than this are not worth waking a thread for.
 constexpr int64_t kGrain = 32768;
 // A smaller output is likely to be in cache still when the next layer reads it.
-static const int64_t kLargeOutput = getenv("SO_LARGE") ? atol(getenv("SO_LARGE")) : 8 << 20;
-static const int kMode = getenv("SO_MODE") ? atol(getenv("SO_MODE")) : 3;
+constexpr int64_t kLargeOutput = 8 << 20;
+constexpr int64_t kManyPages = 128 << 10;
 
 const Loops& choose_loops() {
   // This is torch's own choice, which honours ATEN_CPU_CAPABILITY.
@@ -45,10 +47,23 @@ int64_t size_of(DType dtype) {
   return size;
 }
 
+// glibc gives the top of its heap back once that exceeds twice the largest block yet
+// freed. An output, its gradient and a mask just exceed that, and would be faulted in
+// again on every step. Freeing one untouched block lifts the limit to glibc's own
+// maximum, as freeing any tensor of that size does.
+void stop_heap_from_thrashing() {
+  [[maybe_unused]] static const bool once = [] {
+    void* volatile block = malloc(31 << 20);
+    free(block);
+    return true;
+  }();
+}
+
 // Readies memory that is about to be written whole, and says whether to stream into it.
-// Pages that were never touched cost a fault each, so ask for huge ones. The kernel
+// Pages that were never touched cost a fault each, so ask for huge ones. The system
 // zeroes those through the cache, which makes streaming into them a loss.
 bool prepare_output(void* out, int64_t bytes) {
+  if (bytes >= kManyPages) stop_heap_from_thrashing();
   if (bytes < kLargeOutput) return false;
 #ifdef __linux__
   static const uintptr_t page = sysconf(_SC_PAGESIZE);
@@ -57,23 +72,25 @@ bool prepare_output(void* out, int64_t bytes) {
   unsigned char resident = 1;
   mincore(reinterpret_cast<void*>(last - page), page, &resident);
   if (!(resident & 1)) {
-    if (kMode & 1) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-    return kMode & 4;
+    madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+    return false;
   }
 #endif
-  return (kMode & 2) && uintptr_t(out) % 64 == 0;
+  return uintptr_t(out) % 64 == 0;
 }
 
-template <class Loop, class Args, class... Extra>
-void spread(Loop loop, const Args& args, int64_t units, int64_t unit_size,
-            Extra... extra) {
+template <class Loop, class Args>
+void spread(Loop loop, const Args& args, int64_t units, int64_t unit_size) {
   at::parallel_for(0, units, ceil_div(kGrain, most(unit_size, 1)),
-                   [&](int64_t begin, int64_t end) { loop(args, begin, end, extra...); });
+                   [&](int64_t begin, int64_t end) { loop(args, begin, end); });
 }
 
 void map(const Map& m) {
   const bool stream = m.out != m.x && prepare_output(m.out, m.count * size_of(m.dtype));
-  spread(loops().map, m, ceil_div(m.count, kWord), kWord, stream);
+  const auto range = [&](const Map& args, int64_t begin, int64_t end) {
+    loops().map(args, begin, end, stream);
+  };
+  spread(range, m, ceil_div(m.count, kWord), kWord);
 }
 
 void pack(const Pack& p) { spread(loops().pack, p, ceil_div(p.count, kWord), kWord); }
@@ -99,6 +116,22 @@ void unpool(const Pool& p) {
 }  // namespace
 
 const Kernels kernels = {map, pack, argmax, put, pool, unpool};
+
+void bernoulli(const at::Generator& generator, double p, uint8_t* flags,
+               int64_t count) {
+  auto* source = generator.get<at::CPUGeneratorImpl>();
+  const std::lock_guard lock(source->mutex_);
+  at::mt19937 engine = source->engine();
+  at::mt19937_data_pod data = engine.data();
+  Twister twister{{}, data.left_ - 1};
+  std::copy(data.state_.begin(), data.state_.end(), twister.state);
+  loops().draw(twister, uint64_t(std::ceil(std::ldexp(p, 53))), flags, count);
+  std::copy_n(twister.state, kTwisterWords, data.state_.begin());
+  data.left_ = twister.unread + 1;
+  data.next_ = kTwisterWords - twister.unread;
+  engine.set_data(data);
+  source->set_engine(engine);
+}
 
 const char* instruction_set() { return loops().name; }
 

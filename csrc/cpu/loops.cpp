@@ -1,4 +1,5 @@
 // Compiled once per instruction set, with -DSAFE_OPS_ISA=<name> -DSAFE_OPS_<name>.
+#include "draw_loop.h"
 #include "line_loops.h"
 #include "map_loops.h"
 #include "pool_loops.h"
@@ -9,6 +10,6 @@
 namespace safe_ops::cpu {
 
 const Loops SAFE_OPS_ISA = {
-    SAFE_OPS_NAME(SAFE_OPS_ISA), map, pack, argmax, put, pool, unpool};
+    SAFE_OPS_NAME(SAFE_OPS_ISA), map, pack, argmax, put, pool, unpool, draw};
 
 }  // namespace safe_ops::cpu

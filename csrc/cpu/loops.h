@@ -8,6 +8,12 @@ namespace safe_ops::cpu {
 constexpr int64_t kWord = 64;      // Elements in a unit of map and pack: one mask word.
 constexpr int64_t kColumns = 256;  // Neighbouring lines in a unit of argmax.
 
+constexpr int kTwisterWords = 624;
+struct Twister {
+  uint32_t state[kTwisterWords];
+  int64_t unread;  // The words at the end of state that have not been drawn.
+};
+
 struct Loops {
   const char* name;
   // With stream, stores bypass the cache, and out must be aligned to 64 bytes.
@@ -17,6 +23,8 @@ struct Loops {
   void (*put)(const Lines&, int64_t begin, int64_t end);
   void (*pool)(const Pool&, int64_t begin, int64_t end);
   void (*unpool)(const Pool&, int64_t begin, int64_t end);
+  // Each flag says whether the low 53 bits of two more words are below bound.
+  void (*draw)(Twister&, uint64_t bound, uint8_t* flags, int64_t count);
 };
 
 inline int64_t argmax_units(const Lines& l) {

@@ -4,7 +4,8 @@
 #include "loops.h"
 #include "vectors.h"
 
-static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "mask words are little-endian");
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+              "mask words are little-endian");
 
 namespace safe_ops::cpu {
 namespace {

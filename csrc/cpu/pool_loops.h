@@ -165,12 +165,13 @@ void unpool_planes(const Pool p, int64_t begin, int64_t end) {
     const T* grad = static_cast<const T*>(p.x) + first;
     const uint8_t* places = p.places + first;
     int64_t cleared = 0;
-    const auto clear_to = [&](int64_t rows) {  // Just ahead of the sums, while in cache.
-      if (rows <= cleared) return;
-      memset(static_cast<void*>(out + cleared * row_size), 0,
-             (rows - cleared) * row_size * sizeof(T));
-      cleared = rows;
-    };
+    const auto clear_to =
+        [&](int64_t rows) {  // Just ahead of the sums, while in cache.
+          if (rows <= cleared) return;
+          memset(static_cast<void*>(out + cleared * row_size), 0,
+                 (rows - cleared) * row_size * sizeof(T));
+          cleared = rows;
+        };
     for (int64_t y = 0; y < h.out; ++y) {
       clear_to(least(h.in, h.position(y, h.kernel - 1) + 1));
       const int64_t top = h.position(y, 0);

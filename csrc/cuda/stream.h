@@ -1,4 +1,5 @@
-// All that the CUDA kernels need from torch, kept apart so that nvcc reads no torch header.
+// All that the CUDA kernels need from torch, kept apart so that nvcc reads no torch
+// header.
 #pragma once
 
 namespace safe_ops::cuda {

@@ -191,7 +191,8 @@ struct PoolThread {
     int64_t plane = thread;
     const int64_t channel = split(plane, p.channels), column = split(plane, w.out);
     const int64_t y = split(plane, h.out);
-    const T* x = static_cast<const T*>(p.x) + plane * h.in * w.in * p.channels + channel;
+    const T* x =
+        static_cast<const T*>(p.x) + plane * h.in * w.in * p.channels + channel;
     Wide<T> best = bit_cast<float>(0xff800000u);  // -inf
     int place = int(h.first_tap(y) * w.kernel + w.first_tap(column));
     for (int i = 0; i < int(h.kernel); ++i) {
@@ -234,7 +235,8 @@ struct UnpoolThread {
     Wide<T> sum = 0;
     each_window(h, row, [&](int64_t y, int i) {
       each_window(w, at, [&](int64_t column, int j) {
-        const int64_t from = ((plane * h.out + y) * w.out + column) * p.channels + channel;
+        const int64_t from =
+            ((plane * h.out + y) * w.out + column) * p.channels + channel;
         if (p.places[from] == i * int(w.kernel) + j)
           sum += widen(static_cast<const T*>(p.x)[from]);
       });

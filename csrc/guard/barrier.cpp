@@ -38,8 +38,8 @@ at::Tensor view_of(c10::Storage storage, caffe2::TypeMeta type, at::IntArrayRef 
   if (c10::InferenceMode::is_enabled()) normal.emplace(false);
   const auto key = storage.device_type() == c10::kCPU ? c10::DispatchKey::CPU
                                                       : c10::DispatchKey::CUDA;
-  at::Tensor t = at::detail::make_tensor<c10::TensorImpl>(std::move(storage),
-                                                          c10::DispatchKeySet(key), type);
+  at::Tensor t = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), c10::DispatchKeySet(key), type);
   t.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   return t;
 }
@@ -112,7 +112,8 @@ struct Barrier {
     c10::StorageImpl* storage = record.storage_._unsafe_get_target();
     if (record.state != State::kWatched) {
       const auto [first, last] = suspects.equal_range(storage);
-      const auto found = std::find_if(first, last, [&](auto& s) { return s.second == &record; });
+      const auto found =
+          std::find_if(first, last, [&](auto& s) { return s.second == &record; });
       if (found != last) suspects.erase(found), --suspect_count;
       return;
     }
@@ -133,7 +134,8 @@ struct Barrier {
     if (found == watches.end()) return;
     // A copy can run out of memory. The write then fails, with the barrier still armed.
     const bool freed = storage->nbytes() < found->second.nbytes;
-    if (!freed && !writer.is_capturing) copy_all(storage, found->second.records, writer);
+    if (!freed && !writer.is_capturing)
+      copy_all(storage, found->second.records, writer);
     for (Saved* record : disarm(storage).records) {
       record->site = writer.site;
       if (record->is_parameter) suspects.emplace(storage, record), ++suspect_count;
@@ -163,9 +165,11 @@ struct Barrier {
         if (record->strides[d] == 0) sizes[d] = 1;
       const at::Tensor part =
           view_of(source, record->type_, sizes, record->strides, record->offset_);
-      // Dense views of the same bytes, such as a weight and its transpose, share a copy.
+      // Dense views of the same bytes, such as a weight and its transpose, share a
+      // copy.
       const bool dense = part.is_non_overlapping_and_dense();
-      std::vector<int64_t> key{record->offset_, part.numel(), int64_t(part.scalar_type())};
+      std::vector<int64_t> key{record->offset_, part.numel(),
+                               int64_t(part.scalar_type())};
       if (!dense) {
         key.insert(key.end(), sizes.begin(), sizes.end());
         key.insert(key.end(), record->strides.begin(), record->strides.end());
@@ -187,18 +191,20 @@ struct Barrier {
       total.bytes += copy.nbytes();
     }
 
-    // The copies are on the writer's stream, ahead of its write. Backward may use another.
+    // The copies are on the writer's stream, ahead of its write. Backward may use
+    // another.
     if (storage->device_type() == c10::kCPU) return;
     const auto copied = std::make_shared<c10::Event>(storage->device_type());
-    copied->record(
-        c10::impl::VirtualGuardImpl(storage->device_type()).getStream(storage->device()));
+    copied->record(c10::impl::VirtualGuardImpl(storage->device_type())
+                       .getStream(storage->device()));
     for (Saved* record : records) record->copied_ = copied;
   }
 
   // Runs below the kernel that is about to bump the version, and expects that bump.
   static void before_inplace_op(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                               torch::jit::Stack* stack) {
-    const at::Tensor& self = (stack->end() - op.schema().arguments().size())->toTensor();
+                                torch::jit::Stack* stack) {
+    const at::Tensor& self =
+        (stack->end() - op.schema().arguments().size())->toTensor();
     if (is_ordinary(self) && !self.is_inference()) {
       c10::StorageImpl* storage = self.storage().unsafeGetStorageImpl();
       if (suspect_count) blame_caller(storage);
@@ -230,7 +236,8 @@ struct Barrier {
     if (found == watches.end()) return false;
     for (Saved* record : found->second.records) {
       // One of these ops may call another, and the pair still bumps only once.
-      if (record->counter_.current_version() == version && !record->version_unexplained())
+      if (record->counter_.current_version() == version &&
+          !record->version_unexplained())
         record->announced_ = version + 1 - record->version_;
     }
     return true;
@@ -303,8 +310,9 @@ at::Tensor Saved::copy() const {
 void listen_to_inplace_ops() {
   // Registered for good, under a key at which these ops have no kernel of their own.
   [[maybe_unused]] static const auto* library = [] {
-    auto* made = new torch::Library(torch::Library::IMPL, "aten",
-                                    c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+    auto* made =
+        new torch::Library(torch::Library::IMPL, "aten",
+                           c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
     auto& dispatcher = c10::Dispatcher::singleton();
     for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
       const auto op = dispatcher.findSchema(name);
@@ -313,8 +321,9 @@ void listen_to_inplace_ops() {
           op->hasKernelForDispatchKey(c10::DispatchKey::BackendSelect) ||
           op->schema().arguments().at(0).type() != c10::TensorType::get())
         continue;
-      made->impl(c10::toString(name).c_str(),
-                 torch::CppFunction::makeFromBoxedFunction<Barrier::before_inplace_op>());
+      made->impl(
+          c10::toString(name).c_str(),
+          torch::CppFunction::makeFromBoxedFunction<Barrier::before_inplace_op>());
     }
     return made;
   }();

@@ -35,11 +35,12 @@ struct Ledger {
 int64_t now();
 
 enum class State {
-  kWatched,     // The storage still holds what was saved.
-  kCopied,      // The copy does.
-  kUnwatched,   // Backward has read it, or its owner freed it to refill it, as FSDP does.
-  kUnexplained, // The version had moved before any write reached the barrier.
-  kCaptured,    // The write was captured, so no copy could be made.
+  kWatched,      // The storage still holds what was saved.
+  kCopied,       // The copy does.
+  kUnwatched,    // Backward has read it, or its owner freed it to refill it, as FSDP
+                 // does.
+  kUnexplained,  // The version had moved before any write reached the barrier.
+  kCaptured,     // The write was captured, so no copy could be made.
 };
 
 // One saved tensor, with its own sizes and strides.
@@ -49,8 +50,8 @@ class Saved {
 
   // Null if another owner holds the storage's materializer. Without keep_alive the
   // record only observes, and some other hook keeps the values.
-  static std::unique_ptr<Saved> watch(const at::Tensor& t, std::shared_ptr<Ledger> ledger,
-                                      bool keep_alive);
+  static std::unique_ptr<Saved> watch(const at::Tensor& t,
+                                      std::shared_ptr<Ledger> ledger, bool keep_alive);
   ~Saved() { unwatch(); }
   void unwatch();
 
@@ -63,14 +64,15 @@ class Saved {
   bool version_unexplained() const {
     return counter_.current_version() - version_ > announced_;
   }
-  // Nothing has happened, to this tensor or to any other that is watched, since the save.
+  // Nothing has happened, to this tensor or to any other that is watched, since the
+  // save.
   bool is_quiet() const;
   int64_t storage_id() const { return int64_t(storage_._unsafe_get_target()); }
 
   at::DimVector sizes, strides;
   std::atomic<State> state{State::kWatched};
   bool is_parameter = false, requires_grad = false;
-  int64_t producer = -1;  // The sequence number of its grad_fn.
+  int64_t producer = -1;   // The sequence number of its grad_fn.
   uint64_t next_node = 0;  // That of the first node made after the save.
   int64_t saved_at = 0, copied_at = 0, site = -1;
 

@@ -11,10 +11,12 @@ using guard::Ledger;
 using guard::Saved;
 using guard::State;
 
-py::object& locate_writer = *new py::object;  // Never destroyed: Python may be gone first.
+py::object& locate_writer =
+    *new py::object;  // Never destroyed: Python may be gone first.
 
 guard::Writer ask_python() {
-  // A worker thread of OpenMP or gloo has no Python stack, and must not wait for the GIL.
+  // A worker thread of OpenMP or gloo has no Python stack, and must not wait for the
+  // GIL.
   if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return {};
   const py::gil_scoped_acquire gil;
   const py::error_scope keep_pending_error;
@@ -25,7 +27,8 @@ guard::Writer ask_python() {
 bool is_parameter_object(const at::Tensor& t) {
   const at::TensorBase& base = t.is_view() ? t._base() : t;
   const auto object = py::reinterpret_steal<py::object>(THPVariable_Wrap(base));
-  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(ParameterClass));
+  return PyObject_TypeCheck(object.ptr(),
+                            reinterpret_cast<PyTypeObject*>(ParameterClass));
 }
 
 std::unique_ptr<Saved> watch(py::handle tensor, const std::shared_ptr<Ledger>& ledger,
@@ -86,7 +89,8 @@ PyObject* unpack_hook(PyObject* self, PyObject* packed) {
 
 py::tuple make_hooks(std::shared_ptr<Ledger> ledger, py::object slow_pack,
                      py::object slow_unpack) {
-  static PyMethodDef pack{"pack", pack_hook, METH_O}, unpack{"unpack", unpack_hook, METH_O};
+  static PyMethodDef pack{"pack", pack_hook, METH_O},
+      unpack{"unpack", unpack_hook, METH_O};
   const py::capsule self(
       new Hooks{std::move(ledger), std::move(slow_pack), std::move(slow_unpack)},
       [](void* hooks) { delete static_cast<Hooks*>(hooks); });
@@ -124,11 +128,13 @@ void bind_guard(py::module_& module) {
       .def("version_moved", &Saved::version_moved)
       .def("version_unexplained", &Saved::version_unexplained)
       .def("state", [](const Saved& saved) { return int(saved.state.load()); })
-      .def("facts", [](const Saved& s) {
-        return py::make_tuple(py::tuple(py::cast(at::IntArrayRef(s.sizes).vec())),
-                              py::tuple(py::cast(at::IntArrayRef(s.strides).vec())), s.is_parameter,
-                              s.requires_grad, s.producer, s.next_node, s.storage_id());
-      })
+      .def("facts",
+           [](const Saved& s) {
+             return py::make_tuple(
+                 py::tuple(py::cast(at::IntArrayRef(s.sizes).vec())),
+                 py::tuple(py::cast(at::IntArrayRef(s.strides).vec())), s.is_parameter,
+                 s.requires_grad, s.producer, s.next_node, s.storage_id());
+           })
       .def_readonly("saved_at", &Saved::saved_at)
       .def_readonly("copied_at", &Saved::copied_at)
       .def_readonly("site", &Saved::site);
