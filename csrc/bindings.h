@@ -6,6 +6,21 @@
 
 namespace safe_ops {
 
+// Runs work under the GIL, and carries a Python error through the dispatcher and the
+// autograd engine with its type intact.
+template <class Work>
+void with_python(Work&& work) {
+  const py::gil_scoped_acquire gil;
+  try {
+    work();
+  } catch (py::error_already_set& error) {
+    error.restore();
+    python_error carried;
+    carried.persist();
+    throw carried;
+  }
+}
+
 void bind_autograd(py::module_& module);
 void bind_guard(py::module_& module);
 

@@ -1,7 +1,5 @@
 """Each op in stock PyTorch. TorchScript compiles these in place of the public functions."""
 
-from typing import Optional
-
 import torch
 from torch import Tensor
 from torch.jit.annotations import BroadcastingList2
@@ -84,7 +82,7 @@ def relu_dropout(
 def relu_max_pool2d(
     input: Tensor,
     kernel_size: BroadcastingList2[int],
-    stride: Optional[BroadcastingList2[int]] = None,
+    stride: BroadcastingList2[int] | None = None,
     padding: BroadcastingList2[int] = 0,
     dilation: BroadcastingList2[int] = 1,
     ceil_mode: bool = False,

@@ -5,7 +5,8 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn, relu as imported_relu
+from torch import nn
+from torch import relu as imported_relu
 from torch.nn.functional import leaky_relu as imported_leaky_relu
 
 import safe_ops

@@ -63,19 +63,14 @@ PyObject* activate(PyObject*, PyObject* const* args, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-// Carries a Python error through the dispatcher and the engine with its type intact.
 template <class... Args>
 at::Tensor call_back(const py::object& function, const Args&... args) {
-  const py::gil_scoped_acquire gil;
-  try {
+  at::Tensor tensor;
+  with_python([&] {
     const py::object result = function(args...);
-    return result.is_none() ? at::Tensor() : result.cast<at::Tensor>();
-  } catch (py::error_already_set& error) {
-    error.restore();
-    python_error carried;
-    carried.persist();
-    throw carried;
-  }
+    if (!result.is_none()) tensor = result.cast<at::Tensor>();
+  });
+  return tensor;
 }
 
 }  // namespace

@@ -13,7 +13,7 @@
 
 namespace safe_ops::guard {
 
-Writer (*find_writer)() = nullptr;
+Writer (*find_writer)(bool) = nullptr;
 
 namespace {
 
@@ -127,8 +127,15 @@ struct Barrier {
     storage->clear_materializer();
   }
 
+  static bool any_unexplained(c10::StorageImpl* storage) {
+    const std::lock_guard lock(mutex);
+    const auto found = watches.find(storage);
+    return found != watches.end() &&
+           std::ranges::any_of(found->second.records, &Saved::version_unexplained);
+  }
+
   static void before_write(c10::StorageImpl* storage) {
-    const Writer writer = find_writer();
+    const Writer writer = find_writer(any_unexplained(storage));
     const std::lock_guard lock(mutex);
     const auto found = watches.find(storage);
     if (found == watches.end()) return;
@@ -221,7 +228,7 @@ struct Barrier {
     std::unique_lock lock(mutex);
     if (!suspects.contains(storage)) return;
     lock.unlock();
-    const int64_t site = find_writer().site;
+    const int64_t site = find_writer(false).site;
     lock.lock();
     const auto [first, last] = suspects.equal_range(storage);
     for (auto suspect = first; suspect != last; ++suspect)
@@ -271,9 +278,9 @@ Saved::Saved(const at::Tensor& t)
   is_parameter = base.requires_grad() && producer < 0;
 }
 
-std::unique_ptr<Saved> Saved::watch(const at::Tensor& t, std::shared_ptr<Ledger> ledger,
+std::shared_ptr<Saved> Saved::watch(const at::Tensor& t, std::shared_ptr<Ledger> ledger,
                                     bool keep_alive) {
-  std::unique_ptr<Saved> record(new Saved(t));
+  std::shared_ptr<Saved> record(new Saved(t));
   record->ledger_ = std::move(ledger);
   if (keep_alive) record->kept_ = t.storage();
   if (Barrier::arm(*record, t.storage().unsafeGetStorageImpl())) return record;
@@ -284,8 +291,8 @@ std::unique_ptr<Saved> Saved::watch(const at::Tensor& t, std::shared_ptr<Ledger>
 void Saved::unwatch() { Barrier::release(*this); }
 
 bool Saved::is_quiet() const {
-  return state == State::kWatched && !version_moved() && last_copy < saved_at &&
-         !ledger_->has_blind_spot;
+  return (state == State::kWatched || state == State::kCopied) && !version_moved() &&
+         last_copy < saved_at && !ledger_->has_blind_spot;
 }
 
 at::Tensor Saved::live() const {

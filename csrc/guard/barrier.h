@@ -17,7 +17,8 @@ struct Writer {
   bool bumps_first = false;    // It moves the version counter before it writes.
   bool is_capturing = false;   // It is being recorded into a CUDA graph, not run.
 };
-extern Writer (*find_writer)();
+// Only a caller that has seen a version move needs bumps_first, which is slow to find.
+extern Writer (*find_writer)(bool version_moved);
 
 // What one guard has copied.
 struct Ledger {
@@ -50,7 +51,7 @@ class Saved {
 
   // Null if another owner holds the storage's materializer. Without keep_alive the
   // record only observes, and some other hook keeps the values.
-  static std::unique_ptr<Saved> watch(const at::Tensor& t,
+  static std::shared_ptr<Saved> watch(const at::Tensor& t,
                                       std::shared_ptr<Ledger> ledger, bool keep_alive);
   ~Saved() { unwatch(); }
   void unwatch();

@@ -1,8 +1,10 @@
 // The saved-tensor hooks of protect(), and the barrier's records as Python sees them.
+#include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "../bindings.h"
 #include "barrier.h"
+#include "engine.h"
 
 namespace safe_ops {
 namespace {
@@ -14,90 +16,118 @@ using guard::State;
 py::object& locate_writer =
     *new py::object;  // Never destroyed: Python may be gone first.
 
-guard::Writer ask_python() {
+guard::Writer ask_python(bool version_moved) {
   // A worker thread of OpenMP or gloo has no Python stack, and must not wait for the
   // GIL.
   if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return {};
   const py::gil_scoped_acquire gil;
   const py::error_scope keep_pending_error;
   return std::make_from_tuple<guard::Writer>(
-      locate_writer().cast<std::tuple<int64_t, bool, bool, bool>>());
+      locate_writer(version_moved).cast<std::tuple<int64_t, bool, bool, bool>>());
 }
 
 bool is_parameter_object(const at::Tensor& t) {
+  const py::gil_scoped_acquire gil;
   const at::TensorBase& base = t.is_view() ? t._base() : t;
   const auto object = py::reinterpret_steal<py::object>(THPVariable_Wrap(base));
   return PyObject_TypeCheck(object.ptr(),
                             reinterpret_cast<PyTypeObject*>(ParameterClass));
 }
 
-std::unique_ptr<Saved> watch(py::handle tensor, const std::shared_ptr<Ledger>& ledger,
+std::shared_ptr<Saved> watch(const at::Tensor& t, const std::shared_ptr<Ledger>& ledger,
                              bool keep_alive) {
-  if (!THPVariable_Check(tensor.ptr())) return nullptr;
-  const at::Tensor& t = THPVariable_Unpack(tensor.ptr());
   if (!Saved::can_watch(t)) return nullptr;
   auto record = Saved::watch(t, ledger, keep_alive);
   // A frozen parameter requires no gradient, and shows only by its class.
-  if (record && !record->is_parameter && record->producer < 0)
+  if (record && !record->is_parameter && record->producer < 0 && t.is_floating_point())
     record->is_parameter = is_parameter_object(t);
   return record;
 }
 
-// The hooks are bare C functions, and a record travels in a capsule: on a small model,
-// pybind11's calls and instances would cost more than the barrier itself.
-struct Hooks {
+// The Python side of one pair of hooks. It can do all that the C++ side does, slowly.
+struct Pair {
   std::shared_ptr<Ledger> ledger;
-  py::object slow_pack, slow_unpack;
+  c10::SafePyObject pack, unpack;
 };
-constexpr char kRecord[] = "safe_ops.saved";
 
-Saved* record_in(PyObject* object) {
-  if (!PyCapsule_IsValid(object, kRecord)) return nullptr;
-  return static_cast<Saved*>(PyCapsule_GetPointer(object, kRecord));
+c10::SafePyObject keep(py::object object) {
+  return {object.release().ptr(), getPyInterpreter()};
 }
 
-const Hooks& hooks_in(PyObject* capsule) {
-  return *static_cast<Hooks*>(PyCapsule_GetPointer(capsule, nullptr));
+py::handle handle_of(const c10::SafePyObject& object) {
+  return object.ptr(getPyInterpreter());
 }
 
-PyObject* pack_hook(PyObject* self, PyObject* tensor) {
-  HANDLE_TH_ERRORS
-  const Hooks& hooks = hooks_in(self);
-  auto record = watch(tensor, hooks.ledger, true);
-  if (!record) return PyObject_CallOneArg(hooks.slow_pack.ptr(), tensor);
-  return PyCapsule_New(record.release(), kRecord,
-                       [](PyObject* capsule) { delete record_in(capsule); });
-  END_HANDLE_TH_ERRORS
+// The tensor, if nothing at all has happened since it was saved.
+at::Tensor unpack_if_quiet(Saved& record) {
+  if (!record.is_quiet()) return {};
+  const bool last_use = !torch::autograd::get_current_graph_task_keep_graph();
+  if (record.state == State::kCopied)  // Batch norm's statistics, which it updated.
+    return last_use && record.copy().sizes() == record.sizes ? record.copy()
+                                                             : at::Tensor();
+  // Many backward kernels ask for a writable pointer only to read. After the last use
+  // of a saved tensor that need not cost a copy.
+  if (last_use) record.unwatch();
+  return record.live();
 }
 
-PyObject* unpack_hook(PyObject* self, PyObject* packed) {
-  HANDLE_TH_ERRORS
-  Saved* record = record_in(packed);
-  if (record && record->is_quiet()) {
-    // Many backward kernels ask for a writable pointer only to read. After the last
-    // use of a saved tensor that need not cost a copy.
-    if (!torch::autograd::get_current_graph_task_keep_graph()) record->unwatch();
-    return THPVariable_Wrap(record->live());
+class Hooks final : public torch::autograd::SavedVariableHooks {
+ public:
+  explicit Hooks(std::shared_ptr<const Pair> pair) : pair_(std::move(pair)) {}
+
+  void call_pack_hook(const at::Tensor& tensor) override {
+    if ((record_ = watch(tensor, pair_->ledger, true))) return;
+    with_python([&] { snapshot_.emplace(keep(handle_of(pair_->pack)(tensor))); });
   }
-  const py::handle owner(packed);
-  const py::object argument =
-      record ? py::cast(record, py::return_value_policy::reference_internal, owner)
-             : py::reinterpret_borrow<py::object>(owner);
-  return PyObject_CallOneArg(hooks_in(self).slow_unpack.ptr(), argument.ptr());
-  END_HANDLE_TH_ERRORS
+
+  at::Tensor call_unpack_hook() override {
+    at::Tensor tensor = record_ ? unpack_if_quiet(*record_) : at::Tensor();
+    if (!tensor.defined())
+      with_python(
+          [&] { tensor = handle_of(pair_->unpack)(packed()).cast<at::Tensor>(); });
+    return tensor;
+  }
+
+  std::optional<std::pair<c10::SafePyObject, c10::SafePyObject>>
+  retrieve_unpack_hook_data() const override {
+    const py::gil_scoped_acquire gil;
+    return std::pair(pair_->unpack, keep(packed()));
+  }
+
+ private:
+  py::object packed() const {
+    return record_ ? py::cast(record_)
+                   : py::reinterpret_borrow<py::object>(handle_of(*snapshot_));
+  }
+
+  std::shared_ptr<const Pair> pair_;
+  std::shared_ptr<Saved> record_;
+  std::optional<c10::SafePyObject> snapshot_;
+};
+
+PyObject* call_pack_hook(PyObject* self, PyObject* tensor) {
+  const auto& pair =
+      *static_cast<std::shared_ptr<const Pair>*>(PyCapsule_GetPointer(self, nullptr));
+  return PyObject_CallOneArg(handle_of(pair->pack).ptr(), tensor);
 }
 
-py::tuple make_hooks(std::shared_ptr<Ledger> ledger, py::object slow_pack,
-                     py::object slow_unpack) {
-  static PyMethodDef pack{"pack", pack_hook, METH_O},
-      unpack{"unpack", unpack_hook, METH_O};
-  const py::capsule self(
-      new Hooks{std::move(ledger), std::move(slow_pack), std::move(slow_unpack)},
-      [](void* hooks) { delete static_cast<Hooks*>(hooks); });
-  const auto bound = [&](PyMethodDef& method) {
-    return py::reinterpret_steal<py::object>(PyCFunction_New(&method, self.ptr()));
-  };
-  return py::make_tuple(bound(pack), bound(unpack));
+std::unique_ptr<torch::autograd::SavedVariableHooks> shortcut(PyObject* pack) {
+  // These fields never change, so they can be read without the GIL.
+  if (!PyCFunction_CheckExact(pack) || PyCFunction_GET_FUNCTION(pack) != call_pack_hook)
+    return nullptr;
+  void* pair = PyCapsule_GetPointer(PyCFunction_GET_SELF(pack), nullptr);
+  return std::make_unique<Hooks>(*static_cast<std::shared_ptr<const Pair>*>(pair));
+}
+
+// Wraps a pack hook in one that shortcut() recognises.
+py::object with_shortcut(std::shared_ptr<Ledger> ledger, py::object pack,
+                         py::object unpack) {
+  static PyMethodDef method{"pack", call_pack_hook, METH_O};
+  using Shared = std::shared_ptr<const Pair>;
+  const py::capsule self(new Shared(new Pair{std::move(ledger), keep(std::move(pack)),
+                                             keep(std::move(unpack))}),
+                         [](void* pair) { delete static_cast<Shared*>(pair); });
+  return py::reinterpret_steal<py::object>(PyCFunction_New(&method, self.ptr()));
 }
 
 }  // namespace
@@ -110,7 +140,9 @@ void bind_guard(py::module_& module) {
   });
   module.def("now", guard::now);
   module.def("watch", watch);
-  module.def("make_hooks", make_hooks);
+  module.def("with_shortcut", with_shortcut);
+  module.def("take_shortcuts",
+             [](bool on) { guard::set_shortcut(on ? shortcut : nullptr); });
 
   py::class_<Ledger, std::shared_ptr<Ledger>>(module, "Ledger", py::module_local())
       .def(py::init<>())
@@ -122,7 +154,7 @@ void bind_guard(py::module_& module) {
         return totals;
       });
 
-  py::class_<Saved>(module, "Saved", py::module_local())
+  py::class_<Saved, std::shared_ptr<Saved>>(module, "Saved", py::module_local())
       .def("live", &Saved::live)
       .def("copy", &Saved::copy)
       .def("version_moved", &Saved::version_moved)

@@ -131,7 +131,7 @@ def _while_capturing() -> Backend:
 
 def extension() -> Any:
     """The C++ extension, or None where the CPU does without it."""
-    backend = backend_for(torch.device("cpu"))
+    backend = _chosen.get("cpu") or backend_for(torch.device("cpu"))
     return backend.kernels if backend.name == "cpp" else None
 
 

@@ -175,7 +175,7 @@ def pack_kernel(flags, mask, count: tl.int64, invert: tl.int64, BYTES: tl.conste
     first = tl.program_id(0).to(tl.int64) * BYTES
     byte = first + tl.arange(0, BYTES)
     at = byte[:, None] * 8 + tl.arange(0, 8)[None, :]
-    if (first + BYTES) * 8 <= count:  # noqa: SIM108  Triton needs the statement.
+    if (first + BYTES) * 8 <= count:
         flag = tl.load(flags + at)
     else:
         flag = tl.load(flags + at, at < count)

@@ -23,12 +23,12 @@ def launch(kernel: Any, work: int, per_program: int, *arguments: Any) -> None:
         else a
         for a in arguments
     ]
-    grid = ((work + per_program - 1) // per_program,)
-    if arguments[0].is_cuda:
-        with torch.cuda.device(arguments[0].device):
-            kernel[grid](*passed)
-    else:
-        kernel[grid](*passed)
+    start(kernel, ((work + per_program - 1) // per_program,), passed)
+
+
+def start(kernel: Any, grid: tuple[int], arguments: list[Any]) -> None:
+    with torch.cuda.device_of(arguments[0]):  # This does nothing for a CPU tensor.
+        kernel[grid](*arguments)
 
 
 def _bits(value: float) -> int:

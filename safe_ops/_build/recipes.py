@@ -85,7 +85,7 @@ def cpu_recipe() -> Recipe:
     flags = [*_torch_flags(), *_SHARED]
     link = ["-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"]
     if torch.__version__ >= (2, 13):  # The release that brought set_materializer.
-        core.append("guard/barrier.cpp")
+        core += ["guard/barrier.cpp", "guard/engine.cpp"]
         bindings.append("guard/hooks.cpp")
         flags.append("-DSAFE_OPS_WRITE_BARRIER")
     # at::parallel_for runs on one thread unless its caller is compiled with OpenMP.

@@ -1,11 +1,10 @@
 """``diagnose()``: names the line that overwrote a saved tensor, and the cure."""
 
-import contextlib
 import math
 import re
 import textwrap
+import threading
 import weakref
-from collections.abc import Iterator
 from traceback import FrameSummary
 from typing import Any, overload
 
@@ -104,7 +103,8 @@ def _quote(label: str, frame: FrameSummary | None) -> list[str]:
 
 class _Diagnosis(Policy):
     def __init__(self) -> None:
-        self.ledger: Any = None
+        super().__init__()
+        self.modes: dict[int, list[WriteMode]] = {}
         self.by_storage: weakref.WeakValueDictionary[int, weakref.WeakSet[_Trace]] = (
             weakref.WeakValueDictionary()
         )
@@ -126,16 +126,15 @@ class _Diagnosis(Policy):
 
         return _private.never_compiled(pack), _private.never_compiled(unpack)
 
-    @contextlib.contextmanager
-    def context(self) -> Iterator[None]:
-        if (barrier := records.barrier()) and self.ledger is None:
-            self.ledger = barrier.Ledger()
+    def enter(self) -> None:
         self.stopped_at = math.inf
-        try:
-            with WriteMode(self.before_write):
-                yield
-        finally:
-            self.stopped_at = records.now()
+        mode = WriteMode(self.before_write)
+        self.modes.setdefault(threading.get_ident(), []).append(mode)
+        mode.__enter__()
+
+    def exit(self) -> None:
+        self.modes[threading.get_ident()].pop().__exit__(None, None, None)
+        self.stopped_at = records.now()
 
     def spare(self, packed: _Trace) -> None:
         self.judge(packed, None)

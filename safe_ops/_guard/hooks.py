@@ -5,7 +5,6 @@ checkpoint's, meet in either order, one pair is pushed that runs both.
 """
 
 import abc
-import contextlib
 import functools
 import inspect
 import threading
@@ -13,10 +12,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor
-
 from .. import _inplace, _private
 from .._private import Hooks
+from . import records
 
 GuardT = TypeVar("GuardT", bound="Guard")
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
@@ -24,6 +22,16 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 class Policy(abc.ABC):
     """What a guard does with saved tensors. Graphs hold it, so it outlives the block."""
+
+    def __init__(self) -> None:
+        self._ledger: Any = None
+
+    @property
+    def ledger(self) -> Any:
+        """The barrier's account of this guard, or None where there is no barrier."""
+        if self._ledger is None and (barrier := records.barrier()):
+            self._ledger = barrier.Ledger()
+        return self._ledger
 
     @abc.abstractmethod
     def hooks(self) -> Hooks:
@@ -36,9 +44,11 @@ class Policy(abc.ABC):
     def spare(self, packed: Any) -> None:  # noqa: B027
         """One of our in-place ops is about to overwrite this, as it is entitled to."""
 
-    def context(self) -> contextlib.AbstractContextManager[Any]:
-        """Whatever else must be active inside the block."""
-        return contextlib.nullcontext()
+    def enter(self) -> None:  # noqa: B027
+        """Start whatever else must be active inside a block, on this thread."""
+
+    def exit(self) -> None:  # noqa: B027
+        """Undo the latest enter() of this thread."""
 
 
 class _Pair(NamedTuple):
@@ -86,6 +96,8 @@ def _count_active(change: int) -> None:
     with _lock:
         _active += change
         _private.route_hook_pushes(_push_foreign if _active else _private.push_hooks)
+        if barrier := records.barrier():
+            barrier.take_shortcuts(_active > 0)
 
 
 def _claim(slot: Any) -> bool:
@@ -104,22 +116,18 @@ class Guard:
 
     def __init__(self, name: str, policy: Policy) -> None:
         self._name, self._policy = name, policy
-        self._blocks: dict[int, list[tuple[Hooks, contextlib.ExitStack]]] = {}
+        self._blocks: dict[int, list[Hooks]] = {}
 
     @_private.never_compiled
     def start(self: GuardT) -> GuardT:
         """Guard all that this thread saves for backward, until :meth:`stop`."""
+        records.barrier()  # This can fail, so it comes before anything is changed.
         top = _private.top_hooks()
         outer = _ours(top)
-        with contextlib.ExitStack() as undo:
-            hooks = _push(self._policy, outer.foreign if outer else top)
-            undo.callback(_private.pop_hooks)
-            _count_active(+1)
-            undo.callback(_count_active, -1)
-            undo.enter_context(self._policy.context())
-            self._blocks.setdefault(threading.get_ident(), []).append(
-                (hooks, undo.pop_all())
-            )
+        hooks = _push(self._policy, outer.foreign if outer else top)
+        self._blocks.setdefault(threading.get_ident(), []).append(hooks)
+        _count_active(+1)
+        self._policy.enter()
         return self
 
     @_private.never_compiled
@@ -131,14 +139,16 @@ class Guard:
             raise RuntimeError(
                 f"{self._name}: stop() needs a start() on the same thread"
             )
-        if top is None or top[1] is not blocks[-1][0][1]:
+        if top is None or top[1] is not blocks[-1][1]:
             raise RuntimeError(
                 f"{self._name}: first stop the guard or saved-tensor hooks started inside it"
             )
-        _, undo = blocks.pop()
+        blocks.pop()
         if not blocks:
             del self._blocks[thread]
-        undo.close()
+        self._policy.exit()
+        _count_active(-1)
+        _private.pop_hooks()
 
     def __enter__(self: GuardT) -> GuardT:
         return self.start()

@@ -22,6 +22,7 @@ from .records import Record, Snapshot, State
 Parameters = Literal["warn", "allow", "raise"]
 # Lets Python's default filter show a line's warning once, however many guards are made.
 _shown: dict[Any, Any] = {}
+_snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -57,26 +58,20 @@ def _refusal(record: Record, is_parameter: bool, problem: str) -> InplaceError:
 
 class _Protection(Policy):
     def __init__(self, parameters: Parameters) -> None:
+        super().__init__()
         self.parameters = parameters
-        self.ledger: Any = None
-        self.counts: Counter[int] = Counter()
-        self.bytes: Counter[int] = Counter()
-        self.snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
+        self.totals: dict[
+            int, tuple[int, int]
+        ] = {}  # Of snapshots: count and bytes by site.
         self.warned: set[int] = set()
 
-    def _barrier(self) -> Any:
-        barrier = records.barrier()
-        if barrier and self.ledger is None:
-            self.ledger = barrier.Ledger()
-        return barrier
-
     def hooks(self) -> Hooks:
-        if barrier := self._barrier():
-            return barrier.make_hooks(self.ledger, self.pack, self.unpack)
-        return self.pack, functools.partial(self.unpack)
+        barrier, unpack = records.barrier(), functools.partial(self.unpack)
+        return barrier.with_shortcut(
+            self.ledger, self.pack, unpack
+        ) if barrier else self.pack, unpack
 
     def hooks_over(self, foreign: Hooks) -> Hooks:
-        self._barrier()
         code = getattr(foreign[0], "__code__", None)
         recomputes = code is not None and code.co_filename == sites.CHECKPOINT
         region = self._enter_region() if recomputes else None
@@ -96,22 +91,21 @@ class _Protection(Policy):
         return _private.never_compiled(pack), _private.never_compiled(unpack)
 
     def _enter_region(self) -> Moment:
-        for (
-            snapshot
-        ) in self.snapshots:  # Nothing else tells when these were overwritten.
+        # Nothing else tells when these were overwritten.
+        for snapshot in list(_snapshots):
             if snapshot.copied_at == math.inf and snapshot.version_moved():
                 snapshot.copied_at = records.now()
         return Moment(records.now(), _private.next_sequence_number())
 
     @_private.never_compiled
     def pack(self, tensor: Tensor, keep_alive: bool = True) -> Any:
-        if self.snapshots and sites.called_by_checkpoint():
+        if _snapshots and sites.called_by_checkpoint():
             self._enter_region()
         held = records.hold(tensor, self.ledger, keep_alive)
         if isinstance(held, Snapshot):
-            self.counts[held.saved_site] += 1
-            self.bytes[held.saved_site] += held.nbytes
-            self.snapshots.add(held)
+            count, size = self.totals.get(held.saved_site, (0, 0))
+            self.totals[held.saved_site] = count + 1, size + held.nbytes
+            _snapshots.add(held)
             if self.ledger and held.facts().is_parameter:
                 self.ledger.note_blind_spot()
         return held
@@ -192,9 +186,11 @@ class Protector(Guard):
     @property
     def copies(self) -> list[Copies]:
         """What has been copied so far, by line, with the most bytes first."""
-        counts, sizes = self._policy.counts.copy(), self._policy.bytes.copy()
+        counts: Counter[int] = Counter()
+        sizes: Counter[int] = Counter()
         ledger = self._policy.ledger
-        for site, (count, size) in ledger.totals().items() if ledger else ():
+        watched = ledger.totals() if ledger else {}
+        for site, (count, size) in (*self._policy.totals.items(), *watched.items()):
             counts[site] += count
             sizes[site] += size
         return [

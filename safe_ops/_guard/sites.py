@@ -32,7 +32,6 @@ class Site(NamedTuple):
 
 _UNKNOWN = Site(None)
 _sites: list[Site] = []
-_numbers: dict[tuple[str, int, bool, bool], int] = {}
 _lock = threading.RLock()
 
 
@@ -44,34 +43,45 @@ def stack() -> Iterator[FrameType]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_users(filename: str) -> bool:
+def _classify(filename: str) -> tuple[bool, bool]:
+    """Whether a file is the user's, and whether it is one of torch's optimizers."""
     generated = (
         filename.startswith(("<frozen", "<eval_with_key"))
         or "torchinductor" in filename
     )
     standard = filename.startswith(_STANDARD) and "-packages" not in filename
-    return not (generated or standard or filename.startswith((_TORCH, _OURS)))
+    is_users = not (generated or standard or filename.startswith((_TORCH, _OURS)))
+    return is_users, filename.startswith(_OPTIMIZERS)
 
 
 def here() -> int:
     """The number of the innermost line that is neither torch's nor ours, or -1."""
+    frame = sys._getframe().f_back
     in_optimizer = calls_rrelu = False
-    for frame in stack():
-        filename = frame.f_code.co_filename
-        in_optimizer = in_optimizer or filename.startswith(_OPTIMIZERS)
-        calls_rrelu = calls_rrelu or "rrelu_" in frame.f_code.co_names
-        if not _is_users(filename):
-            continue
-        key = filename, frame.f_lineno, in_optimizer, calls_rrelu
-        with _lock:
-            if key not in _numbers:
-                summary = FrameSummary(
-                    *key[:2], frame.f_code.co_name, lookup_line=False
-                )
-                _sites.append(Site(summary, *key[2:]))
-                _numbers[key] = len(_sites) - 1
-            return _numbers[key]
+    while frame:
+        code = frame.f_code
+        is_users, is_optimizer = _classify(code.co_filename)
+        in_optimizer = in_optimizer or is_optimizer
+        calls_rrelu = calls_rrelu or "rrelu_" in code.co_names
+        if is_users:
+            return _number(
+                code.co_filename,
+                frame.f_lineno,
+                code.co_name,
+                in_optimizer,
+                calls_rrelu,
+            )
+        frame = frame.f_back
     return -1
+
+
+@functools.cache
+def _number(filename: str, line: int, function: str, *traits: bool) -> int:
+    with _lock:
+        _sites.append(
+            Site(FrameSummary(filename, line, function, lookup_line=False), *traits)
+        )
+        return len(_sites) - 1
 
 
 def site(number: int) -> Site:
@@ -79,16 +89,14 @@ def site(number: int) -> Site:
 
 
 @_private.never_compiled
-def locate_writer() -> tuple[int, bool, bool, bool]:
+def locate_writer(version_moved: bool) -> tuple[int, bool, bool, bool]:
     """The fields of ``Writer`` in csrc/guard/barrier.h."""
-    codes = [frame.f_code for frame in stack()][1:]
+    caller = sys._getframe().f_back
     return (
         here(),
-        any(
-            c.co_name == "batch_norm" and c.co_filename.startswith(_TORCH)
-            for c in codes[:4]
-        ),
-        any(c.co_filename.startswith(_EARLY_BUMPERS) for c in codes),
+        caller is not None and caller.f_code is torch.nn.functional.batch_norm.__code__,
+        version_moved
+        and any(f.f_code.co_filename.startswith(_EARLY_BUMPERS) for f in stack()),
         torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing(),
     )
 

@@ -23,6 +23,7 @@ def gradients(info, sample):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("extension", ["cpp"], indirect=True)
 def test_guards_change_no_ops_gradient(extension):
     compared = 0
     for info in op_infos().values():

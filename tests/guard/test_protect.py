@@ -232,7 +232,7 @@ def test_stale_parameter_warns_once_per_line_with_sound_advice(extension, layer)
     if extension and HAS_BARRIER:
         assert (
             open(__file__).readlines()[warning.lineno - 1].strip() == "optimizer.step()"
-        )  # noqa: SIM115
+        )
 
 
 @pytest.mark.filterwarnings("error")

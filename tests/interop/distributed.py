@@ -4,7 +4,6 @@ import contextlib
 import copy
 import sys
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -90,9 +89,21 @@ def check_dtensor(mesh):
             assert_close(got.full_tensor(), wanted)
 
 
+class Scaled(nn.Module):
+    """Saves a buffer that differs by rank, which the next broadcast overwrites."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, x):
+        self.scale = x.detach().max()
+        return x * self.scale
+
+
 def check_buffer_broadcast(batches):
     torch.manual_seed(0)
-    plain = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4))
+    plain = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), Scaled())
 
     def two_forwards(**options):
         model = DistributedDataParallel(copy.deepcopy(plain), **options)
@@ -102,8 +113,10 @@ def check_buffer_broadcast(batches):
     wanted = two_forwards(broadcast_buffers=False)
     with safe_ops.protect(parameters="raise"):
         assert_close(two_forwards(), wanted)
-    with pytest.raises(RuntimeError, match=STOCK_ERROR):
-        two_forwards()
+    try:  # Stock raises or, where DDP hides its write from the version counter, is wrong.
+        assert not all(map(torch.allclose, two_forwards(), wanted))
+    except RuntimeError as error:
+        assert STOCK_ERROR in str(error)
 
 
 def main(rank, folder):

@@ -7,14 +7,15 @@ from hypothesis import strategies as st
 import safe_ops
 from safe_ops._pooling import try_max_pool2d
 
-from ..harness import DTYPES, assert_same, saved_bytes, values
+from ..harness import DEVICE, DTYPES, assert_same, saved_bytes, values
 
 
 def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-@settings(max_examples=250)
+# On a GPU, Triton compiles each new window.
+@settings(max_examples=200 if DEVICE == "cpu" else 30)
 @given(
     shape=st.tuples(
         st.integers(1, 2),

@@ -1,0 +1,55 @@
+# Every target but gpu-check sets up all that it needs, in a virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+# What pip is asked for. The default is the newest torch that the tests have run on.
+TORCH ?= torch<2.15
+# More arguments for pytest, for the benchmarks or for gpu-check.
+ARGS ?=
+
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+
+.PHONY: demo test test-install test-models test-cuda-offline gpu-check bench lint native
+.PRECIOUS: $(VENV)/has-%
+
+demo: $(VENV)/has-demo
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/has-test native
+	$(PYTEST) $(ARGS)
+
+test-install: $(VENV)/has-test native
+	$(PYTEST) tests/install $(ARGS)
+
+test-models: $(VENV)/has-test $(VENV)/has-models native
+	$(PYTEST) tests/models $(ARGS)
+
+test-cuda-offline: $(VENV)/has-test native
+	$(PYTEST) tests/gpu_offline $(ARGS)
+
+# This one needs no network: it uses whatever torch $(PYTHON) has.
+gpu-check:
+	$(PYTHON) -m tests.gpu.check $(ARGS)
+
+bench: $(VENV)/has-bench native
+	$(BIN)/python -m benchmarks --plots build/plots $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+
+# Fails if the extension does not build, where first use would fall back.
+native: $(VENV)/has-torch
+	$(BIN)/python -m safe_ops build
+
+$(VENV)/has-torch: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet $(foreach spec,$(TORCH),'$(spec)') -e .
+	touch $@
+
+$(VENV)/has-%: $(VENV)/has-torch
+	$(BIN)/python -m pip install --quiet $(foreach spec,$(TORCH),'$(spec)') -e '.[$*]'
+	touch $@

@@ -1,0 +1,114 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from ..harness import environment, python
+from .compilers import NO_COMPILER, stand_in_compiler
+
+ASK = "import safe_ops; print(safe_ops.active_backend('cpu'))"
+TRAIN = """
+    import torch, warnings, safe_ops
+    warnings.simplefilter("always")
+    x = torch.tensor([-1.0, 1.0], requires_grad=True)
+    with safe_ops.patch(), safe_ops.protect():
+        (safe_ops.relu(x) + x.relu().add_(1)).sum().backward()
+    print(safe_ops.active_backend("cpu"), x.grad.tolist())
+"""
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SAFE_OPS_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def _real_library(_clean_start):
+    """Load it before the cache moves."""
+    import safe_ops
+
+    safe_ops.active_backend("cpu")
+
+
+def start(**variables):
+    command = [sys.executable, "-c", ASK]
+    return subprocess.Popen(
+        command,
+        env=environment(**variables),
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def test_eight_processes_at_once_build_once(cache, tmp_path):
+    compiler, log = stand_in_compiler(tmp_path, "sleep 3")
+    processes = [start(CXX=compiler) for _ in range(8)]
+    assert [process.communicate()[0] for process in processes] == ["cpp\n"] * 8
+    assert log.read_text() == "link\n"
+
+
+def test_killed_build_leaves_no_lock_and_no_litter(cache, tmp_path):
+    compiler, log = stand_in_compiler(tmp_path, "sleep 20")
+    process = start(CXX=compiler)
+    while not log.read_text():
+        assert process.poll() is None
+        time.sleep(0.05)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
+    assert list(cache.glob("tmp-*"))
+    assert python(code=ASK, CXX=stand_in_compiler(tmp_path)[0]).stdout == "cpp\n"
+    assert not list(cache.glob("tmp-*"))
+
+
+def test_torch_upgrade_or_damaged_library_builds_again(cache, tmp_path):
+    compiler, log = stand_in_compiler(tmp_path)
+    assert str(cache) in python("-m", "safe_ops", "build", CXX=compiler).stdout
+    assert python(code=ASK, **NO_COMPILER).stdout == "cpp\n"
+    (library,) = cache.glob("cpu-*.so")
+    library.write_text("not a library")
+    upgraded = f"import torch; torch.version.git_version = 'newer'; {ASK}"
+    assert [python(code=code, CXX=compiler).stdout for code in (ASK, upgraded)] == [
+        "cpp\n"
+    ] * 2
+    assert log.read_text().count("link") == 3
+
+
+def test_cache_that_cannot_be_written_gives_way_to_a_private_folder(cache, tmp_path):
+    compiler, _ = stand_in_compiler(tmp_path)
+    # Unlike a mode bit, this stops root too.
+    assert (
+        python(code=ASK, CXX=compiler, SAFE_OPS_CACHE_DIR="/proc/safe_ops").stdout
+        == "cpp\n"
+    )
+    (spare,) = tmp_path.glob("safe_ops-*")
+    spare.chmod(0o777)
+    run = python(code=ASK, CXX=compiler, SAFE_OPS_CACHE_DIR="/proc/safe_ops")
+    assert run.stdout == "torch\n" and "set SAFE_OPS_CACHE_DIR" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [(NO_COMPILER, "no C++ compiler was found"), ({"CXX": "false"}, "false failed")],
+)
+def test_no_working_compiler_gives_one_warning_then_plain_pytorch(
+    cache, variables, cause
+):
+    run = python(code=TRAIN, **variables)
+    assert run.stdout == "torch [0.0, 2.0]\n"
+    assert run.stderr.count("RuntimeWarning") == 1 and cause in run.stderr
+    assert (
+        cause in python(code=ASK, status=1, SAFE_OPS_BACKEND="cpp", **variables).stderr
+    )
+    assert cause in python("-m", "safe_ops", "build", status=1, **variables).stderr
+
+
+def test_torch_backend_compiles_nothing(cache):
+    run = python(code=TRAIN, SAFE_OPS_BACKEND="torch")
+    assert run.stdout == "torch [0.0, 2.0]\n" and "safe_ops" not in run.stderr
+    assert not cache.exists()

@@ -1,0 +1,97 @@
+"""Each way to install gives the native kernels, outside the checkout."""
+
+import shutil
+import subprocess
+import zipfile
+
+import pytest
+
+from ..harness import ROOT, python
+from .compilers import NO_COMPILER, stand_in_compiler
+
+CHECK = """
+    import sys, torch, safe_ops
+    assert safe_ops.__file__.startswith(sys.argv[1]), safe_ops.__file__
+    assert safe_ops.active_backend("cpu") == "cpp"
+    x = torch.tensor([-1.0, 1.0], requires_grad=True)
+    safe_ops.relu(x).add_(1).sum().backward()
+    assert x.grad.tolist() == [0, 1]
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A copy, since building leaves files behind."""
+    copy = tmp_path / "project"
+    for folder in ("safe_ops", "csrc"):
+        shutil.copytree(
+            ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def install(source, folder, *options, **variables):
+    site = folder / "site"
+    python(
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--target",
+        site,
+        *options,
+        source,
+        PYTHONPATH=None,
+        **variables,
+    )
+    return site
+
+
+def check(site, **variables):
+    before = sorted(site.rglob("*"))
+    run = python(
+        site,
+        code=CHECK,
+        cwd=site.parent,
+        PYTHONPATH=site,
+        PYTHONDONTWRITEBYTECODE=1,
+        **variables,
+    )
+    assert sorted(site.rglob("*")) == before  # So a read-only install works as well.
+    return run
+
+
+def test_wheel_built_without_torch_compiles_on_first_use(project, tmp_path):
+    python("-m", "build", "--wheel", project, PYTHONPATH=None)
+    (wheel,) = (project / "dist").glob("safe_ops-*-py3-none-any.whl")
+    assert "safe_ops/py.typed" in zipfile.ZipFile(wheel).namelist()
+    site, cache = install(wheel, tmp_path), tmp_path / "a $cache's name"
+    assert check(site, SAFE_OPS_CACHE_DIR=cache).stderr.count("compiling") == 1
+    assert (
+        "compiling" not in check(site, SAFE_OPS_CACHE_DIR=cache, **NO_COMPILER).stderr
+    )
+
+
+@pytest.mark.parametrize("kind", ["folder", "git", "sdist"])
+def test_other_sources(project, tmp_path, kind):
+    source = project
+    if kind == "git":
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
+            subprocess.run(
+                ["git", *command], cwd=project, check=True, capture_output=True
+            )
+        source = f"git+{project.as_uri()}"
+    if kind == "sdist":
+        python("-m", "build", "--sdist", project, PYTHONPATH=None)
+        (source,) = (project / "dist").iterdir()
+    # The same sources have the same key, so this finds the checkout's own build.
+    check(install(source, tmp_path), **NO_COMPILER)
+
+
+def test_build_with_torch_present_needs_no_compiler_later(project, tmp_path):
+    compiler, _ = stand_in_compiler(tmp_path)
+    site = install(project, tmp_path, "--no-build-isolation", CXX=compiler)
+    check(site, SAFE_OPS_CACHE_DIR=tmp_path / "empty", **NO_COMPILER)

@@ -1,0 +1,32 @@
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch.testing import assert_close
+
+import safe_ops
+
+from ..interop.networks import EveryOp, Network, images
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize("way", ["modules", "convert", "patch"])
+def test_onnx_graph_holds_standard_ops_and_runs(tmp_path, way, dynamo):
+    model, path = (
+        (EveryOp() if way == "modules" else Network()).eval(),
+        tmp_path / "model.onnx",
+    )
+    if (
+        way == "modules" and not dynamo
+    ):  # That exporter has no threshold, stock's included.
+        del model.unary[0]
+    if way == "convert":
+        safe_ops.convert(model)
+    if way == "patch":
+        safe_ops.patch(ops="all")
+    torch.onnx.export(model, (images(),), path, input_names=["x"], dynamo=dynamo)
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    x = images()
+    (out,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(out), model(x))

@@ -1,0 +1,41 @@
+import re
+import runpy
+
+import pytest
+
+from .harness import ROOT, STOCK_ERROR
+
+KINDS = {
+    "activation_first_block": ("shared_input", "self.activation(x)"),
+    "adversarial_vae": ("parameter", "adversary_optimizer.step()"),
+    "discrete_vae": ("producer_output", "code.scatter_("),
+    "factor_vae": ("parameter", "vae_optimizer.step()"),
+    "gan": ("parameter", "discriminator_optimizer.step()"),
+}
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def output_of(name):
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        out = capsys.readouterr().out
+        assert re.search(f"Stock PyTorch:.*{STOCK_ERROR}", out, re.DOTALL)
+        return out
+
+    return output_of
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_example_fails_is_diagnosed_and_then_trains(run, name):
+    out, (kind, line) = run(name), KINDS[name]
+    assert f"Kind: {kind}" in out
+    assert line in re.search(r"Overwritten at .*\n(.*)", out)[1]
+    before, after = map(float, re.search(r"from (\S+) to (\S+)", out).groups())
+    assert after < 0.85 * before
+
+
+def test_demo_trains_on_the_native_kernels(run):
+    out = run("demo")
+    assert re.search(r"backend +cpp", out)
+    assert float(re.search(r"accuracy +([\d.]+)%", out)[1]) > 95
