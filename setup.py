@@ -31,9 +31,7 @@ def prebuild(folder: Path) -> None:
     try:
         build_into(folder, cpu_recipe())
     except BuildError as error:
-        print(
-            f"safe_ops: not prebuilt, so first use will try: {error}", file=sys.stderr
-        )
+        print(f"safe_ops: not prebuilt, so first use will try: {error}", file=sys.stderr)
 
 
 class MaybeBinary(Distribution):

@@ -21,21 +21,12 @@ def _part(name: str) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks")
     parser.add_argument(
-        "parts",
-        nargs="*",
-        metavar="PART",
-        help=f"of {', '.join(PARTS)}; all by default",
+        "parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default"
     )
     parser.add_argument("--device", default="cpu", help="for ops and steps")
-    parser.add_argument(
-        "--seconds", type=float, default=3.0, help="spent timing each op"
-    )
-    parser.add_argument(
-        "--only", default="", help="run the rows whose label holds this text"
-    )
-    parser.add_argument(
-        "--no-compile", action="store_true", help="leave out torch.compile"
-    )
+    parser.add_argument("--seconds", type=float, default=3.0, help="spent timing each op")
+    parser.add_argument("--only", default="", help="run the rows whose label holds this text")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--plots", type=Path, help="the folder to draw into")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
@@ -51,16 +42,12 @@ def main() -> None:
     torch.set_num_threads(2)
     cpu = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, 2 threads"
     hardware = cpu if device == "cpu" else torch.cuda.get_device_name(device)
-    print(
-        f"torch {torch.__version__}, {safe_ops.active_backend(device)} backend, {hardware}"
-    )
+    print(f"torch {torch.__version__}, {safe_ops.active_backend(device)} backend, {hardware}")
 
     if "ops" in parts:
         speedups = _part("ops").run(device, seconds, not options.no_compile, only)
         if options.plots and speedups:
-            label = (
-                "eager's time over this one's, forward plus backward (more is better)"
-            )
+            label = "eager's time over this one's, forward plus backward (more is better)"
             _part("plots").draw(speedups, label, options.plots / "speed.png", log=True)
     if "steps" in parts:
         _part("steps").run(device, seconds, only)

@@ -14,9 +14,7 @@ def live_and_peak(work: Callable[[], object]) -> tuple[int, int]:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         result = work()
     events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
-    changes = sorted(
-        (e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]"
-    )
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
     levels = list(itertools.accumulate((change for _, change in changes), initial=0))
     del result
     return levels[-1], max(levels)

@@ -18,18 +18,10 @@ from .timing import race, table_header, table_row
 
 def _models() -> Iterator[tuple[str, nn.Module, Tensor]]:
     layers = [layer for _ in range(8) for layer in (nn.Linear(64, 64), nn.ReLU())]
-    yield (
-        "8 x Linear(64, 64) and ReLU, batch 32",
-        nn.Sequential(*layers),
-        torch.randn(32, 64),
-    )
+    yield ("8 x Linear(64, 64) and ReLU, batch 32", nn.Sequential(*layers), torch.randn(32, 64))
     encoder = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
     yield "transformer encoder layer, 8x128x256", encoder, torch.randn(8, 128, 256)
-    yield (
-        "resnet18, 8x3x128x128",
-        torchvision.models.resnet18(),
-        torch.randn(8, 3, 128, 128),
-    )
+    yield ("resnet18, 8x3x128x128", torchvision.models.resnet18(), torch.randn(8, 3, 128, 128))
     yield "LSTM(128, 256, 2), 50x16x128", nn.LSTM(128, 256, 2), torch.randn(50, 16, 128)
 
 
@@ -59,18 +51,8 @@ def run(seconds: float, only: str) -> None:
     for label, model, x in _models():
         if only not in label:
             continue
-        steps = {
-            name: training_step(copy.deepcopy(model), x, c)
-            for name, c in contexts.items()
-        }
+        steps = {name: training_step(copy.deepcopy(model), x, c) for name, c in contexts.items()}
         times = race(steps, 8 * seconds)
-        kept = _kept(model, x, safe_ops.protect) / _kept(
-            model, x, contextlib.nullcontext
-        )
+        kept = _kept(model, x, safe_ops.protect) / _kept(model, x, contextlib.nullcontext)
         stock = times.pop("stock")
-        table_row(
-            label,
-            stock * 1e3,
-            *(time / stock for time in times.values()),
-            f"{kept:.3f}",
-        )
+        table_row(label, stock * 1e3, *(time / stock for time in times.values()), f"{kept:.3f}")

@@ -62,9 +62,7 @@ def _peer(model: nn.Module, x: Tensor, stock: int) -> float | str:
         return "not installed"
     try:
         converted = convert_to_memory_saving(copy.deepcopy(model)).train(model.training)
-        for theirs, ours in zip(
-            converted.parameters(), model.parameters(), strict=True
-        ):
+        for theirs, ours in zip(converted.parameters(), model.parameters(), strict=True):
             theirs.requires_grad_(ours.requires_grad)
         return _measure(converted, x)[0] / stock
     except Exception as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,23 +40,14 @@ def _cases(device: str) -> Iterator[Case]:
     for power, floor in ((10, 0.9), (16, 1.0 if on_cpu else None)):
         chains = _chain(F.relu), _chain(safe_ops.relu)
         yield Case(f"relu, chain of 8, 2^{power}", (2**power,), *chains, floor)
-    for power, floor in (
-        ((20, 1.1), (22, 1.4), (25, 1.0)) if on_cpu else ((22, None), (26, 1.15))
-    ):
+    for power, floor in ((20, 1.1), (22, 1.4), (25, 1.0)) if on_cpu else ((22, None), (26, 1.15)):
         yield Case(f"relu, 2^{power}", (2**power,), F.relu, safe_ops.relu, floor)
 
-    def case(
-        name: str, stock: Op, ours: Op, floor: float, power: int = 22, **options: object
-    ) -> Case:
+    def case(name: str, stock: Op, ours: Op, floor: float, power: int = 22, **options: Any) -> Case:
         power += 0 if on_cpu else 4
         return Case(
-            f"{name}, 2^{power}",
-            (2**power,),
-            stock,
-            ours,
-            floor if on_cpu else None,
-            **options,
-        )  # type: ignore[arg-type]
+            f"{name}, 2^{power}", (2**power,), stock, ours, floor if on_cpu else None, **options
+        )
 
     yield case("relu, bfloat16", F.relu, safe_ops.relu, 1.4, 23, dtype=torch.bfloat16)
     yield case("leaky_relu", F.leaky_relu, safe_ops.leaky_relu, 1.4)
@@ -100,17 +92,10 @@ def _work(op: Op, inputs: list[Tensor], grad: Tensor) -> Work:
     return lambda: torch.autograd.grad(op(*inputs), leaves, grad)
 
 
-def run(
-    device: str, seconds: float, compiled: bool, only: str
-) -> dict[str, dict[str, float]]:
+def run(device: str, seconds: float, compiled: bool, only: str) -> dict[str, dict[str, float]]:
     """Print the table, and return eager's time over each rival's, by case."""
     table_header(
-        "work",
-        "eager, ms",
-        "safe_ops",
-        "torch.compile",
-        "floor",
-        "share of a copy's bandwidth",
+        "work", "eager, ms", "safe_ops", "torch.compile", "floor", "share of a copy's bandwidth"
     )
     speedups = {}
     for case in _cases(device):
@@ -123,9 +108,7 @@ def run(
         if compiled:
             torch.compiler.reset()
             # Dynamo skips a bare function of torch, so give it one of its own to compile.
-            ops["torch.compile"] = torch.compile(
-                lambda *a, op=case.stock: op(*a), fullgraph=True
-            )
+            ops["torch.compile"] = torch.compile(lambda *a, op=case.stock: op(*a), fullgraph=True)
         rivals = {name: _work(op, inputs, grad) for name, op in ops.items()}
         if case.ours is safe_ops.relu:
             rivals["copy"] = x.detach().clone
@@ -133,9 +116,7 @@ def run(
         ratios = {name: times["eager"] / times[name] for name in ops if name != "eager"}
         # Forward and backward each move what a copy does, and a bit for each element.
         moved = 2 + 1 / (8 * x.element_size())
-        bandwidth = (
-            moved * times["copy"] / times["safe_ops"] if "copy" in times else None
-        )
+        bandwidth = moved * times["copy"] / times["safe_ops"] if "copy" in times else None
         floor = (
             None
             if case.floor is None

@@ -6,25 +6,15 @@ from matplotlib.figure import Figure
 
 
 def draw(
-    ratios: dict[str, dict[str, float]],
-    axis_label: str,
-    path: Path,
-    *,
-    log: bool = False,
+    ratios: dict[str, dict[str, float]], axis_label: str, path: Path, *, log: bool = False
 ) -> None:
     rivals = list({name: None for row in ratios.values() for name in row})
     figure = Figure(figsize=(8, 1 + 0.42 * len(ratios)), layout="constrained")
     axes, height = figure.subplots(), 0.8 / len(rivals)
-    for place, (rival, colour) in enumerate(
-        zip(rivals, ("#1f6fb4", "#b0b0b0"), strict=False)
-    ):
-        rows = [
-            (i, row[rival]) for i, row in enumerate(ratios.values()) if rival in row
-        ]
+    for place, (rival, colour) in enumerate(zip(rivals, ("#1f6fb4", "#b0b0b0"), strict=False)):
+        rows = [(i, row[rival]) for i, row in enumerate(ratios.values()) if rival in row]
         centres = [i - 0.4 + (place + 0.5) * height for i, _ in rows]
-        bars = axes.barh(
-            centres, [value for _, value in rows], height, label=rival, color=colour
-        )
+        bars = axes.barh(centres, [value for _, value in rows], height, label=rival, color=colour)
         axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
     axes.set_yticks(range(len(ratios)), list(ratios))
     axes.invert_yaxis()

@@ -15,9 +15,7 @@ from .timing import Work, race, table_header, table_row
 Context = Callable[[], contextlib.AbstractContextManager[object]]
 
 
-def training_step(
-    model: nn.Module, x: Tensor, context: Context = contextlib.nullcontext
-) -> Work:
+def training_step(model: nn.Module, x: Tensor, context: Context = contextlib.nullcontext) -> Work:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.SGD(trained or [x], lr=1e-4)
 
@@ -32,9 +30,7 @@ def training_step(
 
 
 def run(device: str, seconds: float, only: str) -> None:
-    table_header(
-        "step, 8x3x128x128", "stock, ms", "patch()", "convert()", 'patch(ops="all")'
-    )
+    table_header("step, 8x3x128x128", "stock, ms", "patch()", "convert()", 'patch(ops="all")')
     for name, variant in [
         ("resnet18", ""),
         ("resnet18", "channels-last"),
@@ -47,9 +43,7 @@ def run(device: str, seconds: float, only: str) -> None:
         if only not in label:
             continue
         model = torchvision.models.get_model(name).to(device)
-        x = torch.randn(
-            8, 3, 128, 128, device=device, requires_grad=variant == "frozen"
-        )
+        x = torch.randn(8, 3, 128, 128, device=device, requires_grad=variant == "frozen")
         if variant == "channels-last":
             model, x = (t.to(memory_format=torch.channels_last) for t in (model, x))
         if variant == "frozen":

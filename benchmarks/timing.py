@@ -51,11 +51,7 @@ def table_header(*titles: str) -> None:
 
 def table_row(*cells: str | float | None) -> None:
     texts: Sequence[str] = [
-        ""
-        if cell is None
-        else cell
-        if isinstance(cell, str)
-        else f"{cell:.{2 + (cell < 0.1)}f}"
+        "" if cell is None else cell if isinstance(cell, str) else f"{cell:.{2 + (cell < 0.1)}f}"
         for cell in cells
     ]
     print("| " + " | ".join(texts) + " |", flush=True)

@@ -17,9 +17,7 @@ class Block(nn.Module):
     def __init__(self, cured: bool) -> None:
         super().__init__()
         self.shortcut, self.conv = nn.Conv2d(8, 16, 1), nn.Conv2d(8, 16, 3, padding=1)
-        self.activation = (
-            SafeLeakyReLU(0.2) if cured else nn.LeakyReLU(0.2, inplace=True)
-        )
+        self.activation = SafeLeakyReLU(0.2) if cured else nn.LeakyReLU(0.2, inplace=True)
 
     def forward(self, x: Tensor) -> Tensor:
         shortcut = self.shortcut(x)

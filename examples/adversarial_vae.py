@@ -14,18 +14,14 @@ def train(cured: bool) -> Iterator[float]:
     adversary_optimizer = torch.optim.Adam(adversary.parameters(), 3e-3)
     for x, label in digit_batches():
         code, divergence = encode(encoder, x)
-        error = reconstruction_loss(
-            decoder(torch.cat([code, F.one_hot(label, 10)], 1)), x
-        )
+        error = reconstruction_loss(decoder(torch.cat([code, F.one_hot(label, 10)], 1)), x)
         adversary_loss = F.cross_entropy(adversary(code), label)
         vae_loss = error + divergence - adversary_loss
 
         adversary_optimizer.zero_grad()
         vae_optimizer.zero_grad()
         if cured:  # Each loss reaches its own parameters only, before either step.
-            adversary_loss.backward(
-                inputs=list(adversary.parameters()), retain_graph=True
-            )
+            adversary_loss.backward(inputs=list(adversary.parameters()), retain_graph=True)
             vae_loss.backward(inputs=vae)
             adversary_optimizer.step()
         else:

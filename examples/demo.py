@@ -29,9 +29,7 @@ def bytes_kept(model: nn.Module, images: Tensor) -> int:
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: images):
         model(images)
     own = {tensor.data_ptr() for tensor in model.state_dict().values()}
-    storages = {
-        t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved
-    }
+    storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
     return sum(size for address, size in storages.items() if address not in own)
 
 
@@ -62,9 +60,7 @@ def main() -> None:
     our_bytes = bytes_kept(model, images[:50])
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     start = time.perf_counter()
-    batches = [
-        batch for _ in range(8) for batch in torch.randperm(train.stop).split(50)
-    ]
+    batches = [batch for _ in range(8) for batch in torch.randperm(train.stop).split(50)]
     for batch in tqdm(batches, desc="  training", unit="batch"):
         optimizer.zero_grad()
         F.cross_entropy(model(images[batch]), labels[batch]).backward()

@@ -9,9 +9,7 @@ from torch.nn import functional as F
 
 def train(cured: bool) -> Iterator[float]:
     encoder, decoder, critic = mlp(64, 16), mlp(8, 64), mlp(8, 2)
-    vae_optimizer = torch.optim.Adam(
-        [*encoder.parameters(), *decoder.parameters()], 3e-3
-    )
+    vae_optimizer = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], 3e-3)
     critic_optimizer = torch.optim.Adam(critic.parameters(), 1e-3)
     for x, _ in digit_batches():
         code, divergence = encode(encoder, x)
@@ -23,9 +21,7 @@ def train(cured: bool) -> Iterator[float]:
 
         if cured:  # The critic's loss has no business with the encoder.
             logits = critic(code.detach())
-        shuffled = torch.stack(
-            [c[torch.randperm(len(c))] for c in code.detach().t()], 1
-        )
+        shuffled = torch.stack([c[torch.randperm(len(c))] for c in code.detach().t()], 1)
         is_shuffled = torch.arange(2).repeat_interleave(len(x))
         critic_optimizer.zero_grad()
         F.cross_entropy(torch.cat([logits, critic(shuffled)]), is_shuffled).backward()

@@ -10,9 +10,7 @@ from torch.nn import functional as F
 def train(cured: bool) -> Iterator[float]:
     generator, discriminator = mlp(16, 64), mlp(64, 1)
     generator_optimizer = torch.optim.Adam(generator.parameters(), 1e-3, (0.5, 0.999))
-    discriminator_optimizer = torch.optim.Adam(
-        discriminator.parameters(), 3e-3, (0.5, 0.999)
-    )
+    discriminator_optimizer = torch.optim.Adam(discriminator.parameters(), 3e-3, (0.5, 0.999))
     for real, _ in digit_batches():
         fake = generator(torch.randn(len(real), 16)).sigmoid()
         score = discriminator(fake.detach() if cured else fake)

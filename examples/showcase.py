@@ -17,24 +17,18 @@ def digit_batches(steps: int = 300) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def mlp(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Linear(inputs, 96), nn.LeakyReLU(0.2), nn.Linear(96, outputs)
-    )
+    return nn.Sequential(nn.Linear(inputs, 96), nn.LeakyReLU(0.2), nn.Linear(96, outputs))
 
 
 def encode(encoder: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
     """A sample of a VAE's code, and its divergence from the prior."""
     mean, log_variance = encoder(x).chunk(2, dim=1)
     code = mean + torch.randn_like(mean) * (log_variance / 2).exp()
-    return code, (mean.square() + log_variance.exp() - log_variance - 1).sum(
-        1
-    ).mean() / 2
+    return code, (mean.square() + log_variance.exp() - log_variance - 1).sum(1).mean() / 2
 
 
 def reconstruction_loss(logits: Tensor, x: Tensor) -> Tensor:
-    return nn.functional.binary_cross_entropy_with_logits(
-        logits, x, reduction="sum"
-    ) / len(x)
+    return nn.functional.binary_cross_entropy_with_logits(logits, x, reduction="sum") / len(x)
 
 
 def show(train: Callable[[bool], Iterator[float]], measure: str) -> None:
@@ -51,6 +45,4 @@ def show(train: Callable[[bool], Iterator[float]], measure: str) -> None:
         print(f"diagnose(): {error}\n")
     with safe_ops.diagnose():  # It stays quiet, which shows that the cure is whole.
         figures = torch.tensor(list(train(True)))
-    print(
-        f"Cured: {measure} went from {figures[:20].mean():.3f} to {figures[-20:].mean():.3f}"
-    )
+    print(f"Cured: {measure} went from {figures[:20].mean():.3f} to {figures[-20:].mean():.3f}")

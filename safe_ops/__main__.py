@@ -24,9 +24,7 @@ def _self_check(device: torch.device) -> None:
 
 
 def report() -> int:
-    print(
-        f"safe_ops {__version__}, torch {torch.__version__}, Python {platform.python_version()}"
-    )
+    print(f"safe_ops {__version__}, torch {torch.__version__}, Python {platform.python_version()}")
     print(f"cache: {next(_build.cache_folders(), 'none')}")
     failed = False
     for kind in ("cpu", "cuda"):
@@ -42,18 +40,10 @@ def report() -> int:
             print(f"{kind}: FAILED: {error}")
             failed = True
             continue
-        detail = (
-            f" with {native.load_cpu().instruction_set()}"
-            if backend.name == "cpp"
-            else ""
-        )
+        detail = f" with {native.load_cpu().instruction_set()}" if backend.name == "cpp" else ""
         print(f"{kind}: {backend.name}{detail} ({backend.reason}); self-check passed")
     if not failed:
-        copies = (
-            "what is overwritten"
-            if barrier()
-            else "all that is saved (no write barrier)"
-        )
+        copies = "what is overwritten" if barrier() else "all that is saved (no write barrier)"
         print(f"protect() copies {copies}")
     return int(failed)
 
@@ -75,16 +65,13 @@ def build(architectures: Sequence[int]) -> int:
 
 def _architecture(text: str) -> int:
     if not re.fullmatch(r"\d{1,2}\.\d", text):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is no compute capability, such as 8.0"
-        )
+        raise argparse.ArgumentTypeError(f"{text!r} is no compute capability, such as 8.0")
     return int(text.replace(".", ""))
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "python -m safe_ops",
-        description="With no command, report versions and backends.",
+        "python -m safe_ops", description="With no command, report versions and backends."
     )
     commands = parser.add_subparsers(dest="command")
     builder = commands.add_parser("build", help="compile the extension ahead of time")
@@ -106,15 +93,9 @@ def _parser() -> argparse.ArgumentParser:
     guards = runner.add_mutually_exclusive_group()
     for name in ("protect", "diagnose"):
         guards.add_argument(
-            f"--{name}",
-            dest="guard",
-            action="store_const",
-            const=name,
-            help=f"run under {name}()",
+            f"--{name}", dest="guard", action="store_const", const=name, help=f"run under {name}()"
         )
-    runner.add_argument(
-        "-m", dest="is_module", action="store_true", help="run a module"
-    )
+    runner.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     runner.add_argument("target", metavar="SCRIPT")
     return parser
 
@@ -122,9 +103,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: list[str]) -> int:
     passed: list[str] = []
     if argv[:1] == ["run"]:  # All that follows the script is the script's, even "--".
-        end = next(
-            (i for i, a in enumerate(argv) if i and not a.startswith("-")), len(argv)
-        )
+        end = next((i for i, a in enumerate(argv) if i and not a.startswith("-")), len(argv))
         argv, passed = argv[: end + 1], argv[end + 1 :]
     parser = _parser()
     options = parser.parse_args(argv)

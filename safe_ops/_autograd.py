@@ -22,11 +22,7 @@ def anchor_to(*inputs: Tensor | None) -> Tensor | None:
     In stock, an activation's gradient depends on its input, with derivative zero. A
     gradient penalty needs that edge to reach the biases that come before it.
     """
-    zeros = [
-        x.as_strided((0,), (1,)).sum()
-        for x in inputs
-        if x is not None and x.requires_grad
-    ]
+    zeros = [x.as_strided((0,), (1,)).sum() for x in inputs if x is not None and x.requires_grad]
     return sum(zeros[1:], zeros[0]) if zeros else None
 
 
@@ -57,35 +53,26 @@ class SafeMask(torch.autograd.Function):
         anchor: list[Tensor | None],
     ) -> Tensor:
         if inplace:
-            out, (mask, order) = (
-                input,
-                _primitives.activate_(input, operand, formula, a, b),
-            )
+            out, (mask, order) = (input, _primitives.activate_(input, operand, formula, a, b))
             ctx.mark_dirty(input)
         else:
             out, mask, order = _primitives.activate(input, operand, formula, a, b)
         ctx.save_for_backward(mask, order)
         ctx.formula, ctx.a, ctx.anchor = FORMULAS[formula].backward, a, anchor[0]
-        ctx.other_shape = (
-            operand.shape if formula == ADD_RELU and operand is not None else None
-        )
+        ctx.other_shape = operand.shape if formula == ADD_RELU and operand is not None else None
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         mask, order = ctx.saved_tensors
         grad = apply_mask(grad, mask, order, ctx.formula, ctx.a, ctx.anchor)
-        for_other = (
-            grad.sum_to_size(ctx.other_shape) if ctx.needs_input_grad[1] else None
-        )
+        for_other = grad.sum_to_size(ctx.other_shape) if ctx.needs_input_grad[1] else None
         return grad, for_other, None, None, None, None, None
 
 
 class SafeMaskGradient(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, grad: Tensor, mask: Tensor, order: Tensor, step: _Step
-    ) -> Tensor:
+    def forward(ctx: Any, grad: Tensor, mask: Tensor, order: Tensor, step: _Step) -> Tensor:
         ctx.save_for_backward(mask, order)
         ctx.step = step
         # Stock's gradient has the layout of the activation, and so has ours.
@@ -98,12 +85,7 @@ class SafeMaskGradient(torch.autograd.Function):
 
 
 def apply_mask(
-    grad: Tensor,
-    mask: Tensor,
-    order: Tensor,
-    formula: int,
-    a: float,
-    anchor: Tensor | None,
+    grad: Tensor, mask: Tensor, order: Tensor, formula: int, a: float, anchor: Tensor | None
 ) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
         return _primitives.apply_mask(grad, mask, order, formula, a)
@@ -112,9 +94,7 @@ def apply_mask(
     else:
         dims = _primitives.read_order(order, grad.dim())
         bits = _layout.unflatten(reference.unpack(mask, grad.numel()), grad.shape, dims)
-        result, _ = FORMULAS[formula].expression(
-            reference.widen(grad), None, a, 0.0, bits
-        )
+        result, _ = FORMULAS[formula].expression(reference.widen(grad), None, a, 0.0, bits)
     return anchored(result.to(grad.dtype), anchor)
 
 
@@ -135,27 +115,16 @@ def activate(
     recording = is_recording(input, operand)
     if inplace:
         prepare_write(op, input, recording)
-    anchor = (
-        anchor_to(input, operand)
-        if recording and FORMULAS[formula].activation
-        else None
-    )
+    anchor = anchor_to(input, operand) if recording and FORMULAS[formula].activation else None
     # In a list the anchor is no input, and so costs an ordinary backward nothing.
     return SafeMask.apply(input, operand, formula, a, b, inplace, [anchor])
 
 
 @_private.never_compiled
 def _apply_mask_for_node(
-    grad: Tensor,
-    mask: Tensor,
-    order: Tensor,
-    formula: int,
-    a: float,
-    inputs: list[Tensor],
+    grad: Tensor, mask: Tensor, order: Tensor, formula: int, a: float, inputs: list[Tensor]
 ) -> Tensor:
     return apply_mask(grad, mask, order, formula, a, anchor_to(*inputs))
 
 
-native.on_load.append(
-    lambda ext: ext.set_node_callbacks(spare_producer, _apply_mask_for_node)
-)
+native.on_load.append(lambda ext: ext.set_node_callbacks(spare_producer, _apply_mask_for_node))

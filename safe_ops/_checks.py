@@ -23,9 +23,7 @@ def check_device(op: str, name: str, tensor: Tensor, input: Tensor) -> None:
         )
 
 
-def broadcast_shape(
-    op: str, name: str, input: Tensor, other: Tensor, inplace: bool
-) -> list[int]:
+def broadcast_shape(op: str, name: str, input: Tensor, other: Tensor, inplace: bool) -> list[int]:
     """The shape of the result. Only an out-of-place op can widen its input."""
     dims = max(input.dim(), other.dim())
     ours, theirs = ([1] * (dims - t.dim()) + list(t.shape) for t in (input, other))
@@ -43,8 +41,7 @@ def are_plain_constants(dtype: torch.dtype, *constants: Any) -> bool:
     """Whether these are numbers that fit the type. Stock judges any others."""
     limit = torch.finfo(dtype).max
     return all(
-        isinstance(c, int | float) and (abs(c) <= limit or abs(c) == math.inf)
-        for c in constants
+        isinstance(c, int | float) and (abs(c) <= limit or abs(c) == math.inf) for c in constants
     )
 
 
@@ -62,9 +59,7 @@ def checked_dim(op: str, input: Tensor, dim: int) -> int:
     return dim % dims
 
 
-def checked_index(
-    op: str, way: Route, input: Tensor, dim: int, index: Tensor
-) -> Tensor:
+def checked_index(op: str, way: Route, input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The index, with the kept dimension."""
     if index.is_floating_point() or index.is_complex() or index.dtype == torch.bool:
         raise TypeError(f"{op}: index must hold integers, not {index.dtype}")
@@ -87,9 +82,7 @@ def _check_range(op: str, way: Route, index: Tensor, size: int) -> None:
         # Reading the answer would stall the GPU, so fail on the device, as stock does.
         _private.assert_on_device(~outside.any(), f"{op}: index is out of range")
     elif outside.any():
-        raise IndexError(
-            f"{op}: index {index[outside][0].item()} is out of range [0, {size - 1}]"
-        )
+        raise IndexError(f"{op}: index {index[outside][0].item()} is out of range [0, {size - 1}]")
 
 
 def can_inspect(*tensors: Any) -> bool:

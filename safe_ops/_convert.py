@@ -37,9 +37,7 @@ def _excluded(model: nn.Module, exclude: Exclusion | Iterable[Exclusion]) -> set
         if isinstance(entry, type) and issubclass(entry, nn.Module):
             roots += [module for module in named.values() if isinstance(module, entry)]
         elif not isinstance(entry, str):
-            raise TypeError(
-                f"convert: exclude takes names and module classes, not {entry!r}"
-            )
+            raise TypeError(f"convert: exclude takes names and module classes, not {entry!r}")
         elif entry in named:
             roots.append(named[entry])
         else:

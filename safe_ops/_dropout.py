@@ -12,9 +12,7 @@ from . import _backends, _private
 
 def is_covered(input: Tensor, p: Any, training: Any) -> bool:
     """Whether stock would draw, and in a way that is mirrored here."""
-    drawn = (
-        isinstance(p, float) and 0 < p < 1 and training is True and input.numel() > 0
-    )
+    drawn = isinstance(p, float) and 0 < p < 1 and training is True and input.numel() > 0
     return drawn and (input.is_cpu or input.is_cuda)
 
 

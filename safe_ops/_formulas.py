@@ -30,17 +30,13 @@ FORMULAS: list[Formula] = []
 
 def _row(name: str, backward: int | None, expression: Expression, **traits: Any) -> int:
     code = len(FORMULAS)
-    FORMULAS.append(
-        Formula(name, code if backward is None else backward, expression, **traits)
-    )
+    FORMULAS.append(Formula(name, code if backward is None else backward, expression, **traits))
     return code
 
 
 def _linear(name: str, function: Callable[[Tensor, float, Tensor], Tensor]) -> int:
     """A backward map. Being linear and diagonal, it is its own backward."""
-    return _row(
-        name, None, lambda x, _, a, b, bit: (function(x, a, bit), bit), gate="pass"
-    )
+    return _row(name, None, lambda x, _, a, b, bit: (function(x, a, bit), bit), gate="pass")
 
 
 def _activation(name: str, backward: int, expression: Expression, **traits: Any) -> int:
@@ -64,15 +60,10 @@ SELECT_SCALED = _linear("select_scaled", lambda x, a, bit: torch.where(bit, x * 
 
 COPY = _row("copy", None, lambda x, _, a, b, bit: (x, bit))
 MASKED_FILL = _row(
-    "masked_fill",
-    SELECT,
-    lambda x, _, a, b, bit: (torch.where(bit, x, a), bit),
-    gate="block",
+    "masked_fill", SELECT, lambda x, _, a, b, bit: (torch.where(bit, x, a), bit), gate="block"
 )
 RELU = _activation("relu", SELECT, lambda x, *_: _relu(x))
-LEAKY_RELU = _activation(
-    "leaky_relu", LEAK, lambda x, _, a, b, bit: (F.leaky_relu(x, a), x > 0)
-)
+LEAKY_RELU = _activation("leaky_relu", LEAK, lambda x, _, a, b, bit: (F.leaky_relu(x, a), x > 0))
 THRESHOLD = _activation(
     "threshold", SELECT, lambda x, _, a, b, bit: (F.threshold(x, a, b), ~(x <= a))
 )
@@ -81,8 +72,5 @@ HARDTANH = _activation(
 )
 ADD_RELU = _activation("add_relu", SELECT, lambda x, other, *_: _relu(x + other))
 RELU_DROPOUT = _activation(
-    "relu_dropout",
-    SELECT_SCALED,
-    lambda x, _, a, b, bit: _relu_dropout(x, a, bit),
-    gate="pass",
+    "relu_dropout", SELECT_SCALED, lambda x, _, a, b, bit: _relu_dropout(x, a, bit), gate="pass"
 )

@@ -17,10 +17,7 @@ def _replacing(root: nn.Module, path: list[str], layer: nn.Module) -> nn.Module:
     """A copy of root with another layer at path. root itself is left as it is."""
     if not path:
         return layer
-    copy, children = (
-        _shallow_copy(root, type(root)),
-        dict(_private.children_table(root)),
-    )
+    copy, children = (_shallow_copy(root, type(root)), dict(_private.children_table(root)))
     children[path[0]] = _replacing(children[path[0]], path[1:], layer)
     _private.set_children_table(copy, children)
     return copy

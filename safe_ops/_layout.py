@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-Order = Sequence[int]
+Order = list[int]
 
 
 def empty_like(tensor: Tensor) -> Tensor:
@@ -54,9 +54,7 @@ def in_order(tensor: Tensor, order: Order) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
-def flatten_broadcast(
-    tensor: Tensor, sizes: Sequence[int], order: Order
-) -> tuple[Tensor, int]:
+def flatten_broadcast(tensor: Tensor, sizes: Sequence[int], order: Order) -> tuple[Tensor, int]:
     """Values and a count, such that element i is ``values[i // count % len(values)]``.
 
     Only a broadcast in the middle of the order is written out.
@@ -64,9 +62,7 @@ def flatten_broadcast(
     spread = tensor.expand(sizes).permute(order)
     varying = [d for d in range(len(sizes)) if spread.size(d) > 1 and spread.stride(d)]
     start, stop = (varying[0], varying[-1] + 1) if varying else (0, 0)
-    core = tuple(
-        slice(None) if start <= d < stop else slice(1) for d in range(len(sizes))
-    )
+    core = tuple(slice(None) if start <= d < stop else slice(1) for d in range(len(sizes)))
     return spread[core].contiguous().view(-1), math.prod(spread.shape[stop:])
 
 

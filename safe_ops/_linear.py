@@ -49,9 +49,7 @@ def _unpack(restore: Callable[[], Tensor]) -> Tensor:
     return restore()
 
 
-def without_input(
-    op: Callable[[], Tensor], input: Any, *constants: Tensor | None
-) -> Tensor:
+def without_input(op: Callable[[], Tensor], input: Any, *constants: Tensor | None) -> Tensor:
     """Run an op that is affine in input and in any of the constants that need a gradient."""
     present = [tensor for tensor in constants if tensor is not None]
     if (

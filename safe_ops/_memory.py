@@ -32,23 +32,15 @@ def _copied(value: Any) -> Any:
 def _sandboxed(model: nn.Module, inputs: tuple[Any, ...]) -> Iterator[None]:
     """Let a forward update copies of the model's state, and of the random state."""
     tensors = [*model.parameters(), *model.buffers(), *inputs]
-    others = {
-        t.device
-        for t in tensors
-        if isinstance(t, Tensor) and not (t.is_cpu or t.is_meta)
-    }
+    others = {t.device for t in tensors if isinstance(t, Tensor) and not (t.is_cpu or t.is_meta)}
     kind = next((device.type for device in others), "cuda")
     with contextlib.ExitStack() as undo:
-        undo.enter_context(
-            torch.random.fork_rng([d.index for d in others], device_type=kind)
-        )
+        undo.enter_context(torch.random.fork_rng([d.index for d in others], device_type=kind))
         for layer in model.modules():
             parameters, buffers = _private.state_tables(layer)
             undo.callback(buffers.update, dict(buffers))
             buffers.update({k: v.clone() for k, v in buffers.items() if v is not None})
-            if (
-                getattr(layer, "max_norm", None) is not None
-            ):  # A lookup rescales its table.
+            if getattr(layer, "max_norm", None) is not None:  # A lookup rescales its table.
                 undo.callback(parameters.update, dict(parameters))
                 parameters.update(
                     {
@@ -92,10 +84,7 @@ def bytes_kept(model: nn.Module, *inputs: Any) -> Counter[str]:
         for name, layer in model.named_modules():
             if not isinstance(layer, torch.jit.ScriptModule):
                 follow(name, layer)
-        with (
-            torch.enable_grad(),
-            torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t),
-        ):
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
             model(*_copied(inputs))
     return kept
 
@@ -138,9 +127,7 @@ def memory_report(model: nn.Module, *inputs: Any) -> None:
     totals = [column.total() for column in columns]
     rows.append(["total bytes", *(f"{total:,}" for total in totals)])
     if totals[0]:
-        rows.append(
-            ["share of stock", *(f"{total / totals[0]:.3f}" for total in totals)]
-        )
+        rows.append(["share of stock", *(f"{total / totals[0]:.3f}" for total in totals)])
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     for label, *cells in rows:
         print(label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")

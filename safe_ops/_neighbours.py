@@ -24,12 +24,7 @@ def _max_pool(layer: Any, input: Tensor, stock: Callable[[], Tensor]) -> Tensor 
         return None
     pool = try_max_pool1d if isinstance(layer, nn.MaxPool1d) else try_max_pool2d
     return pool(
-        input,
-        layer.kernel_size,
-        layer.stride,
-        layer.padding,
-        layer.dilation,
-        layer.ceil_mode,
+        input, layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode
     )
 
 
@@ -43,9 +38,7 @@ def _conv(layer: Any, input: Tensor, stock: Callable[[], Tensor]) -> Tensor | No
     return without_input(stock, input, layer.weight, layer.bias)
 
 
-def _batch_norm(
-    layer: Any, input: Tensor, stock: Callable[[], Tensor]
-) -> Tensor | None:
+def _batch_norm(layer: Any, input: Tensor, stock: Callable[[], Tensor]) -> Tensor | None:
     constants = layer.weight, layer.running_mean, layer.running_var
     if layer.training or layer.running_mean is None or not is_frozen(*constants):
         return None

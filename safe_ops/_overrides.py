@@ -31,16 +31,10 @@ def _relu(inplace: bool, input: Tensor) -> Tensor | None:
 
 
 def _leaky_relu(inplace: bool, input: Tensor, slope: float = 0.01) -> Tensor | None:
-    return (
-        functional.leaky_relu(input, slope, inplace)
-        if _takes(input, inplace, slope)
-        else None
-    )
+    return functional.leaky_relu(input, slope, inplace) if _takes(input, inplace, slope) else None
 
 
-def _hardtanh(
-    inplace: bool, input: Tensor, low: float = -1, high: float = 1
-) -> Tensor | None:
+def _hardtanh(inplace: bool, input: Tensor, low: float = -1, high: float = 1) -> Tensor | None:
     if _takes(input, inplace, low, high) and low <= high:
         return functional.hardtanh(input, low, high, inplace)
     return None
@@ -50,9 +44,7 @@ def _relu6(inplace: bool, input: Tensor, *bounds: float) -> Tensor | None:
     return _hardtanh(inplace, input, *bounds) if bounds == (0, 6) else None
 
 
-def _threshold(
-    inplace: bool, input: Tensor, threshold: float, value: float
-) -> Tensor | None:
+def _threshold(inplace: bool, input: Tensor, threshold: float, value: float) -> Tensor | None:
     if _takes(input, inplace, threshold, value):
         return functional.threshold(input, threshold, value, inplace)
     return None
@@ -60,28 +52,18 @@ def _threshold(
 
 def _drop(inplace: bool, input: Tensor, p: float, training: bool) -> Tensor | None:
     # On a GPU stock's fused dropout keeps only a byte, and drawing its numbers costs a pass.
-    if (
-        input.is_cpu
-        and _takes(input, inplace)
-        and _dropout.is_covered(input, p, training)
-    ):
+    if input.is_cpu and _takes(input, inplace) and _dropout.is_covered(input, p, training):
         return functional.dropout(input, p, training, inplace)
     return None
 
 
 @_private.never_compiled
-def intercept(
-    input: Tensor, formula: int, slope: float, inplace: bool
-) -> Tensor | None:
+def intercept(input: Tensor, formula: int, slope: float, inplace: bool) -> Tensor | None:
     """The call that the C++ override's own node declined."""
-    return (
-        _relu(inplace, input) if formula == RELU else _leaky_relu(inplace, input, slope)
-    )
+    return _relu(inplace, input) if formula == RELU else _leaky_relu(inplace, input, slope)
 
 
-def _or_stock(
-    op: Any, attempt: Callable[..., Tensor | None], *leading: Any
-) -> dict[Any, Kernel]:
+def _or_stock(op: Any, attempt: Callable[..., Tensor | None], *leading: Any) -> dict[Any, Kernel]:
     def kernel(keys: Any, *args: Any) -> Tensor:
         out = attempt(*leading, *args)
         return _private.redispatch_to_stock(op, keys, *args) if out is None else out
@@ -94,9 +76,7 @@ def _both_ways(name: str, attempt: Callable[..., Tensor | None]) -> dict[Any, Ke
     return _or_stock(out_of_place, attempt, False) | _or_stock(in_place, attempt, True)
 
 
-def _affine(
-    *names: str, when: Callable[..., bool] = lambda *_: True
-) -> dict[Any, Kernel]:
+def _affine(*names: str, when: Callable[..., bool] = lambda *_: True) -> dict[Any, Kernel]:
     def kernel_for(op: Any) -> Kernel:
         def kernel(keys: Any, *args: Any) -> Tensor:
             def stock() -> Tensor:
@@ -107,9 +87,7 @@ def _affine(
 
         return _private.never_compiled(kernel)
 
-    return {
-        op: kernel_for(op) for op in (getattr(aten, name).default for name in names)
-    }
+    return {op: kernel_for(op) for op in (getattr(aten, name).default for name in names)}
 
 
 OVERRIDES: dict[str, dict[Any, Kernel]] = {
@@ -122,9 +100,7 @@ OVERRIDES: dict[str, dict[Any, Kernel]] = {
     "max_pool": _or_stock(aten.max_pool1d.default, try_max_pool1d)
     | _or_stock(aten.max_pool2d.default, try_max_pool2d),
     "avg_pool": _affine("avg_pool2d", "avg_pool3d", *_private.ADAPTIVE_AVERAGE_POOLS),
-    "reflection_pad": _affine(
-        "reflection_pad1d", "reflection_pad2d", "reflection_pad3d"
-    ),
+    "reflection_pad": _affine("reflection_pad1d", "reflection_pad2d", "reflection_pad3d"),
     "conv": _affine("convolution", when=lambda input, weight, *_: is_frozen(weight)),
     "batch_norm": _affine(
         "batch_norm",

@@ -35,7 +35,7 @@ def _leaky_relu_forward(self: nn.LeakyReLU, input: Tensor) -> Tensor:
     return F.leaky_relu(input, self.negative_slope, self.inplace)
 
 
-_FORWARDS = {
+_FORWARDS: dict[str, tuple[Any, Callable[..., Tensor]]] = {
     "relu": (nn.ReLU, _relu_forward),
     "leaky_relu": (nn.LeakyReLU, _leaky_relu_forward),
 }
@@ -61,7 +61,7 @@ def _install(name: str, extension: Any) -> None:
     if name in _FORWARDS:
         module, forward = _FORWARDS[name]
         original = module.forward
-        module.forward = forward  # type: ignore[method-assign, assignment]
+        module.forward = forward
         _undo.append(lambda: setattr(module, "forward", original))
 
 

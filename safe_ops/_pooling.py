@@ -24,7 +24,7 @@ def _pair(value: Any) -> list[int] | None:
     return values * (2 // len(values))
 
 
-def _window(options: Sequence[int]) -> Window:
+def _window(options: list[int]) -> Window:
     return [options[i : i + 2] for i in range(0, 8, 2)]
 
 
@@ -38,9 +38,7 @@ def _plan(
     if not (kernel and stride and padding and dilation) or kernel[0] * kernel[1] > 255:
         return None
     sizes = []
-    for size, k, s, p, d in zip(
-        input.shape[-2:], kernel, stride, padding, dilation, strict=True
-    ):
+    for size, k, s, p, d in zip(input.shape[-2:], kernel, stride, padding, dilation, strict=True):
         # A window that a dilation stretches past the whole input may hold no element.
         if min(k, s, d) < 1 or max(s, d) >= 1 << 16 or not 0 <= p <= k // 2 or d > size:
             return None
@@ -72,11 +70,7 @@ def _unpack(packed: Tensor, bits: int, count: int) -> Tensor:
 
 def _order_of(x: Tensor) -> list[int]:
     n, c, h, w = x.stride()
-    return (
-        _CHANNELS_LAST
-        if 0 < c < w <= h <= n and not x.is_contiguous()
-        else [0, 1, 2, 3]
-    )
+    return _CHANNELS_LAST if 0 < c < w <= h <= n and not x.is_contiguous() else [0, 1, 2, 3]
 
 
 def _planes(images: Tensor, order: list[int]) -> Tensor:
@@ -95,19 +89,14 @@ def _fake_max_pool(
     x: Tensor, options: list[int], size: list[int], relu: bool
 ) -> tuple[Tensor, ...]:
     out = _new_images(x, size, _order_of(x))
-    packed = x.new_empty(
-        _packed_size(out.numel(), _bits(options, relu)), dtype=torch.uint8
-    )
+    packed = x.new_empty(_packed_size(out.numel(), _bits(options, relu)), dtype=torch.uint8)
     return out, packed, _primitives.fake_order(x)
 
 
 @operator(
-    "(Tensor x, int[8] options, int[2] size, bool relu) -> (Tensor, Tensor, Tensor)",
-    _fake_max_pool,
+    "(Tensor x, int[8] options, int[2] size, bool relu) -> (Tensor, Tensor, Tensor)", _fake_max_pool
 )
-def max_pool(
-    x: Tensor, options: list[int], size: list[int], relu: bool
-) -> tuple[Tensor, ...]:
+def max_pool(x: Tensor, options: list[int], size: list[int], relu: bool) -> tuple[Tensor, ...]:
     """The pooled images, the packed places, and the order of those."""
     order, bits = _order_of(x), _bits(options, relu)
     out = _new_images(x, size, order)
@@ -115,9 +104,7 @@ def max_pool(
     rows = x.new_empty((8 // bits, _packed_size(out.numel(), bits)), dtype=torch.uint8)
     rows.view(-1)[out.numel() :] = 0
     places = rows.view(-1)[: out.numel()].view(planes.shape)
-    _primitives.kernels_for(x).pool(
-        _planes(x, order), _window(options), relu, planes, places
-    )
+    _primitives.kernels_for(x).pool(_planes(x, order), _window(options), relu, planes, places)
     packed = rows[0].clone()
     for row in range(1, len(rows)):
         packed.add_(rows[row], alpha=1 << row * bits)
@@ -135,12 +122,7 @@ def _places(grad: Tensor, packed: Tensor, options: list[int], relu: bool) -> Ten
     lambda grad, packed, order, options, size, relu: _new_images(grad, size, order),
 )
 def max_unpool(
-    grad: Tensor,
-    packed: Tensor,
-    order: list[int],
-    options: list[int],
-    size: list[int],
-    relu: bool,
+    grad: Tensor, packed: Tensor, order: list[int], options: list[int], size: list[int], relu: bool
 ) -> Tensor:
     out, planes = _new_images(grad, size, order), _planes(grad, order)
     places = _places(planes, packed, options, relu)
@@ -152,12 +134,7 @@ def max_unpool(
 class SafeMaxPool(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        input: Tensor,
-        options: list[int],
-        size: list[int],
-        relu: bool,
-        anchor: list[Any],
+        ctx: Any, input: Tensor, options: list[int], size: list[int], relu: bool, anchor: list[Any]
     ) -> Tensor:
         out, packed, order = max_pool(input, options, size, relu)
         ctx.save_for_backward(packed, order)
@@ -176,11 +153,7 @@ class SafeMaxPool(torch.autograd.Function):
             places = _places(planes, packed, options, relu)
             sums = reference.unpooled(planes, places, _window(options), *size)
             is_last = order == _CHANNELS_LAST
-            result = (
-                sums.permute(0, 3, 1, 2)
-                if is_last
-                else sums.view(*grad.shape[:2], *size)
-            )
+            result = sums.permute(0, 3, 1, 2) if is_last else sums.view(*grad.shape[:2], *size)
         return anchored(result, ctx.anchor), None, None, None, None
 
 
@@ -198,11 +171,7 @@ def try_max_pool2d(
     # A compiler plans memory itself, and stock's max pooling does not save its output.
     if route(input) is not Route.EAGER or not is_recording(input):
         return None
-    if (
-        input.dim() not in (3, 4)
-        or not input.numel()
-        or not isinstance(ceil_mode, bool)
-    ):
+    if input.dim() not in (3, 4) or not input.numel() or not isinstance(ceil_mode, bool):
         return None
     plan = _plan(input, (kernel_size, stride, padding, dilation), ceil_mode)
     if plan is None:
@@ -229,10 +198,9 @@ def try_max_pool1d(
         (padding, 0),
         (dilation, 1),
     ):
-        options.append(
-            [across, *value] if isinstance(value, list | tuple) else [across, value]
-        )
+        options.append([across, *value] if isinstance(value, list | tuple) else [across, value])
     if any(len(pair) != 2 for pair in options):
         return None
-    out = try_max_pool2d(input.unsqueeze(-2), *options, ceil_mode)
+    kernel_size, stride, padding, dilation = options
+    out = try_max_pool2d(input.unsqueeze(-2), kernel_size, stride, padding, dilation, ceil_mode)
     return None if out is None else out.squeeze(-2)

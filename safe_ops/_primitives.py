@@ -21,17 +21,13 @@ from ._formulas import ADD_RELU, COPY, FORMULAS
 _library = torch.library.Library("safe_ops", "FRAGMENT")
 
 
-def operator(
-    schema: str, fake: Callable[..., Any]
-) -> Callable[[Callable[..., Any]], Any]:
+def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     """Register a function as an operator, and replace it with that operator."""
 
     def register(function: Callable[..., Any]) -> Any:
         name = function.__name__
         _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-        _library.impl(
-            name, _private.never_compiled(function), "CompositeExplicitAutograd"
-        )
+        _library.impl(name, _private.never_compiled(function), "CompositeExplicitAutograd")
         torch.library.register_fake(f"safe_ops::{name}", fake, lib=_library)
         return getattr(torch.ops.safe_ops, name).default
 
@@ -130,8 +126,7 @@ def activate(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @operator(
-    f"(Tensor(a!) x, {_ACTIVATE}) -> (Tensor, Tensor)",
-    lambda x, *_: (_new_mask(x), fake_order(x)),
+    f"(Tensor(a!) x, {_ACTIVATE}) -> (Tensor, Tensor)", lambda x, *_: (_new_mask(x), fake_order(x))
 )
 def activate_(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     return _activate(x, x, *arguments)
@@ -141,9 +136,7 @@ def activate_(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     "(Tensor grad, Tensor mask, Tensor order, int formula, float a) -> Tensor",
     lambda grad, *_: _layout.empty_like(grad),
 )
-def apply_mask(
-    grad: Tensor, mask: Tensor, order: Tensor, formula: int, a: float
-) -> Tensor:
+def apply_mask(grad: Tensor, mask: Tensor, order: Tensor, formula: int, a: float) -> Tensor:
     check_bytes("mask", mask, (grad.numel() + 7) // 8)
     if FORMULAS[formula].backward != formula:
         raise RuntimeError(f"safe_ops: {FORMULAS[formula].name} is not a backward map")
@@ -183,13 +176,9 @@ def argmax(x: Tensor, dim: int) -> Tensor:
     return index
 
 
-def _put(
-    x: Tensor, out: Tensor, index: Tensor, dim: int, value: float, clear: bool
-) -> None:
+def _put(x: Tensor, out: Tensor, index: Tensor, dim: int, value: float, clear: bool) -> None:
     if list(index.shape) != _index_shape(x, dim) or index.is_floating_point():
-        raise RuntimeError(
-            f"safe_ops: index must be integers of shape {_index_shape(x, dim)}"
-        )
+        raise RuntimeError(f"safe_ops: index must be integers of shape {_index_shape(x, dim)}")
     kernels, order = kernels_for(x, index), _layout.order_of(out)
     outer, size, inner = _lines(x, dim, order)
     winners = _layout.flatten(index.long(), order).view(outer, inner)

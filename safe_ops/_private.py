@@ -82,9 +82,7 @@ def never_compiled(function: Function) -> Function:
     """Keep Dynamo out of a callback and its callees, without importing Dynamo."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(
-        function.__code__, frames._FrameExecStrategy(skip, skip)
-    )
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
 
 
@@ -165,7 +163,7 @@ def top_hooks() -> Hooks | None:
 
 
 def hooks_are_allowed() -> bool:
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
 def route_hook_pushes(push: Callable[..., None]) -> None:

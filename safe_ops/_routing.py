@@ -27,9 +27,7 @@ def is_capturing_graph(*tensors: Any) -> bool:
         return True
     if torch.compiler.is_dynamo_compiling():
         return False
-    return _private.in_tracing_mode() or any(
-        isinstance(t, torch.fx.Proxy) for t in tensors
-    )
+    return _private.in_tracing_mode() or any(isinstance(t, torch.fx.Proxy) for t in tensors)
 
 
 def route(input: Any, *others: Any) -> Route:

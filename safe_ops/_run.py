@@ -18,12 +18,7 @@ def _hide_launcher(error: BaseException) -> BaseException:
 
 
 def run(
-    target: str,
-    arguments: Sequence[str],
-    *,
-    is_module: bool,
-    patched: bool,
-    guard: str | None,
+    target: str, arguments: Sequence[str], *, is_module: bool, patched: bool, guard: str | None
 ) -> int:
     """Return the exit code, unless the script raises ``SystemExit`` with one of its own."""
     sys.argv[:] = [target, *arguments]
@@ -31,18 +26,14 @@ def run(
         sys.path[0] = os.path.dirname(os.path.realpath(target))
     if patched:
         patch()
-    if (
-        guard
-    ):  # For the life of the process, so whatever the script leaves open is fine.
-        {"protect": protect, "diagnose": diagnose}[guard]().start()
+    if guard:  # For the life of the process, so whatever the script leaves open is fine.
+        (protect() if guard == "protect" else diagnose()).start()
     try:
         if is_module:
             runpy.run_module(target, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(target, run_name="__main__")
-    except (
-        InplaceError
-    ) as error:  # It names the user's lines; the traceback is torch's.
+    except InplaceError as error:  # It names the user's lines; the traceback is torch's.
         traceback.print_exception(type(error), error, None)
     except Exception as error:
         sys.excepthook(type(error), error, _hide_launcher(error).__traceback__)

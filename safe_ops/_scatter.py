@@ -24,13 +24,7 @@ class SafeScatter(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        input: Tensor,
-        index: Tensor,
-        dim: int,
-        value: float,
-        hard: bool,
-        inplace: bool,
+        ctx: Any, input: Tensor, index: Tensor, dim: int, value: float, hard: bool, inplace: bool
     ) -> Tensor:
         ctx.dim, ctx.hard = dim, hard
         if not hard:  # Always a copy: the caller may overwrite an index of their own.
@@ -68,9 +62,7 @@ def scatter_onehot(
     if index is None:
         index = _primitives.argmax(input.detach(), dim)
     if not hard and input.size(dim) < 8 and is_recording(input):
-        flags = torch.zeros_like(input, dtype=torch.bool).scatter_(
-            dim, index.long(), True
-        )
+        flags = torch.zeros_like(input, dtype=torch.bool).scatter_(dim, index.long(), True)
         return _autograd.activate(op, way, input, MASKED_FILL, 1.0, 0.0, inplace, flags)
     if way is Route.COMPILED:
         out = SafeScatter.apply(input, index, dim, 1.0, hard, False)

@@ -1,5 +1,7 @@
 """Each op in stock PyTorch. TorchScript compiles these in place of the public functions."""
 
+from typing import Optional
+
 import torch
 from torch import Tensor
 from torch.jit.annotations import BroadcastingList2
@@ -10,9 +12,7 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return F.relu(input, inplace)
 
 
-def leaky_relu(
-    input: Tensor, negative_slope: float = 0.01, inplace: bool = False
-) -> Tensor:
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     return F.leaky_relu(input, negative_slope, inplace)
 
 
@@ -26,15 +26,11 @@ def hardtanh(
     return F.hardtanh(input, min_val, max_val, inplace)
 
 
-def threshold(
-    input: Tensor, threshold: float, value: float, inplace: bool = False
-) -> Tensor:
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     return F.threshold(input, threshold, value, inplace)
 
 
-def dropout(
-    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> Tensor:
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     return F.dropout(input, p, training, inplace)
 
 
@@ -59,9 +55,7 @@ def scatter_onehot(
     index = winners(input, dim, index)
     if hard:
         finite = torch.where(input.isfinite(), input, 0)  # inf - inf would be NaN.
-        out = torch.zeros_like(input).scatter(dim, index, 1) + (
-            finite - finite.detach()
-        )
+        out = torch.zeros_like(input).scatter(dim, index, 1) + (finite - finite.detach())
     else:
         out = input.scatter(dim, index, 1)
     return input.copy_(out) if inplace else out
@@ -82,11 +76,9 @@ def relu_dropout(
 def relu_max_pool2d(
     input: Tensor,
     kernel_size: BroadcastingList2[int],
-    stride: BroadcastingList2[int] | None = None,
+    stride: Optional[BroadcastingList2[int]] = None,  # noqa: UP045  It has no "|".
     padding: BroadcastingList2[int] = 0,
     dilation: BroadcastingList2[int] = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    return F.max_pool2d(
-        torch.relu(input), kernel_size, stride, padding, dilation, ceil_mode
-    )
+    return F.max_pool2d(torch.relu(input), kernel_size, stride, padding, dilation, ceil_mode)

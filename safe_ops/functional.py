@@ -73,22 +73,14 @@ def _run(
     inplace: bool,
     operand: Tensor | None = None,
 ) -> Tensor:
-    out = _native(
-        input, formula, a, b, inplace, operand
-    )  # It may have only now been loaded.
+    out = _native(input, formula, a, b, inplace, operand)  # It may have only now been loaded.
     if out is not None:
         return out
-    return _autograd.activate(
-        op, way, input, formula, float(a), float(b), inplace, operand
-    )
+    return _autograd.activate(op, way, input, formula, float(a), float(b), inplace, operand)
 
 
 def _activation(
-    stock: Callable[..., Tensor],
-    formula: int,
-    input: Tensor,
-    inplace: bool,
-    *constants: float,
+    stock: Callable[..., Tensor], formula: int, input: Tensor, inplace: bool, *constants: float
 ) -> Tensor:
     op = stock.__name__
     way = _route(op, input)
@@ -123,9 +115,7 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 @_scripts_as_stock
-def leaky_relu(
-    input: Tensor, negative_slope: float = 0.01, inplace: bool = False
-) -> Tensor:
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """Multiply the elements that are not positive by ``negative_slope``.
 
     Saves one bit per element. Unlike stock, it takes a negative slope in place.
@@ -168,9 +158,7 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 @_scripts_as_stock
-def threshold(
-    input: Tensor, threshold: float, value: float, inplace: bool = False
-) -> Tensor:
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """Replace the elements at or below ``threshold`` by ``value``.
 
     Saves one bit per element.
@@ -178,9 +166,7 @@ def threshold(
     >>> threshold(torch.tensor([0.5, 2.0]), 1.0, -9.0)
     tensor([-9.,  2.])
     """
-    if route(input) is not Route.STOCK and _checks.are_plain_constants(
-        input.dtype, threshold
-    ):
+    if route(input) is not Route.STOCK and _checks.are_plain_constants(input.dtype, threshold):
         threshold = _checks.compared_as_stock(input, threshold)
     out = _native(input, THRESHOLD, threshold, value, inplace)
     if out is not None:
@@ -199,9 +185,7 @@ def _drop(
 
 
 @_scripts_as_stock
-def dropout(
-    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> Tensor:
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zero each element with probability ``p``, and scale the rest by ``1 / (1 - p)``.
 
     Draws the same random numbers as stock, and saves one bit per element.
@@ -257,9 +241,7 @@ def masked_zero(input: Tensor, mask: Tensor, *, inplace: bool = False) -> Tensor
     way = _route(op, input, mask=mask)
     if _checks.can_inspect(input, mask):
         if mask.dtype != torch.bool:
-            raise TypeError(
-                f"{op}: mask must be bool, not {mask.dtype}. Pass mask != 0."
-            )
+            raise TypeError(f"{op}: mask must be bool, not {mask.dtype}. Pass mask != 0.")
         _checks.check_device(op, "mask", mask, input)
         shape = _checks.broadcast_shape(op, "mask", input, mask, inplace)
     if way is Route.STOCK:
@@ -292,9 +274,7 @@ def add_relu(input: Tensor, other: Tensor, *, inplace: bool = False) -> Tensor:
             return relu(input + other)
         return _stock.add_relu(input, other, inplace)
     shape = _checks.broadcast_shape(op, "other", input, other, inplace)
-    if (other.dtype, other.device) != (input.dtype, input.device) or shape != list(
-        input.shape
-    ):
+    if (other.dtype, other.device) != (input.dtype, input.device) or shape != list(input.shape):
         # Leave type promotion, and the layout of a widened input, to stock's sum.
         if inplace and way is Route.EAGER:
             prepare_write(op, input, is_recording(input, other))
@@ -335,9 +315,7 @@ def scatter_onehot(
         if index is not None:
             index = _checks.checked_index(op, way, input, dim, index)
     if way is not Route.STOCK:
-        return _scatter.scatter_onehot(
-            way, input, dim, index, bool(hard), bool(inplace)
-        )
+        return _scatter.scatter_onehot(way, input, dim, index, bool(hard), bool(inplace))
     if hard and not is_capturing_graph(input, index) and not is_dynamo_compiling():
         values = _stock.scatter_onehot(input.detach(), dim, index, hard)
         return _scatter.straight_through(input, values, inplace)
@@ -362,8 +340,8 @@ def relu_max_pool2d(
     tensor([[[0., 3.]]])
     """
     _checks.check_tensor("relu_max_pool2d", "input", input)
-    options = kernel_size, stride, padding, dilation, ceil_mode
-    out = (
-        None if return_indices else _pooling.try_max_pool2d(input, *options, relu=True)
-    )
-    return F.max_pool2d(relu(input), *options, return_indices) if out is None else out
+    options: Any = kernel_size, stride, padding, dilation, ceil_mode
+    out = None if return_indices else _pooling.try_max_pool2d(input, *options, relu=True)
+    if out is not None:
+        return out
+    return F.max_pool2d(relu(input), *options, return_indices)  # type: ignore[call-overload]

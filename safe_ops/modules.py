@@ -4,15 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ._fx import call_as_stock
-from .functional import (
-    dropout,
-    hardtanh,
-    leaky_relu,
-    masked_zero,
-    relu,
-    scatter_onehot,
-    threshold,
-)
+from .functional import dropout, hardtanh, leaky_relu, masked_zero, relu, scatter_onehot, threshold
 
 __all__ = [
     "SafeDropout",
@@ -103,9 +95,7 @@ class SafeScatterOneHot(nn.Module):
 
     __constants__ = ("dim", "hard", "inplace")
 
-    def __init__(
-        self, dim: int = -1, *, hard: bool = False, inplace: bool = False
-    ) -> None:
+    def __init__(self, dim: int = -1, *, hard: bool = False, inplace: bool = False) -> None:
         super().__init__()
         self.dim, self.hard, self.inplace = dim, hard, inplace
 
@@ -113,7 +103,5 @@ class SafeScatterOneHot(nn.Module):
         return scatter_onehot(x, self.dim, index, hard=self.hard, inplace=self.inplace)
 
     def extra_repr(self) -> str:
-        options = [
-            f"{name}=True" for name in ("hard", "inplace") if getattr(self, name)
-        ]
+        options = [f"{name}=True" for name in ("hard", "inplace") if getattr(self, name)]
         return ", ".join([f"dim={self.dim}", *options])

@@ -40,9 +40,10 @@ def require(*programs):
 def assert_same(got, wanted, *, zero_signs=True):
     """Bit for bit, but for NaN's payload, and a zero's sign where stock's own varies."""
     torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
-    if zero_signs and isinstance(got, torch.Tensor) and got.is_floating_point():
-        if got.is_cpu and platform.machine() == "x86_64":
-            assert torch.equal(got[got == 0].signbit(), wanted[wanted == 0].signbit())
+    if not (zero_signs and torch.is_tensor(got) and platform.machine() == "x86_64"):
+        return
+    if got.is_cpu and got.is_floating_point():
+        assert torch.equal(got[got == 0].signbit(), wanted[wanted == 0].signbit())
 
 
 def values(*shape, dtype=torch.float32, edges=True):
@@ -70,9 +71,7 @@ def saved_bytes(function):
 
 def copy_all():
     """The oracle for overwritten tensors: each is copied when it is saved."""
-    return torch.autograd.graph.saved_tensors_hooks(
-        lambda t: t.detach().clone(), lambda t: t
-    )
+    return torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t)
 
 
 def environment(**changes):
@@ -83,18 +82,9 @@ def environment(**changes):
 
 
 def python(*arguments, code=None, cwd=None, status=0, **changes):
-    command = [
-        sys.executable,
-        *(["-c", textwrap.dedent(code)] if code else []),
-        *arguments,
-    ]
+    command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *arguments]
     run = subprocess.run(
-        command,
-        env=environment(**changes),
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-        timeout=900,
+        command, env=environment(**changes), cwd=cwd, capture_output=True, text=True, timeout=900
     )
     assert run.returncode == status, run.stdout + run.stderr
     return run

@@ -101,9 +101,7 @@ OPS = [
     ),
     Op(
         "scatter_onehot_index",
-        lambda x, index, inplace: safe_ops.scatter_onehot(
-            x, -1, index, inplace=inplace
-        ),
+        lambda x, index, inplace: safe_ops.scatter_onehot(x, -1, index, inplace=inplace),
         _scatter,
         _index,
     ),
@@ -113,9 +111,7 @@ OPS = [
         _hard,
     ),
     Op("add_relu", safe_ops.add_relu, _add_relu, lambda x: _addend(x.shape, x)),
-    Op(
-        "add_relu_row", safe_ops.add_relu, _add_relu, lambda x: _addend(x.shape[-1:], x)
-    ),
+    Op("add_relu_row", safe_ops.add_relu, _add_relu, lambda x: _addend(x.shape[-1:], x)),
     Op(
         "add_relu_column",
         safe_ops.add_relu,
@@ -130,9 +126,7 @@ OPS = [
     Op(
         "relu_dropout",
         _seeded(lambda x, inplace: safe_ops.relu_dropout(x, 0.3, inplace=inplace)),
-        _seeded(
-            lambda x, inplace=False: F.dropout(x.relu().clone(), 0.3, inplace=inplace)
-        ),
+        _seeded(lambda x, inplace=False: F.dropout(x.relu().clone(), 0.3, inplace=inplace)),
         zeroes_dropped=True,
     ),
 ]

@@ -45,12 +45,8 @@ def _wrong():
 @pytest.fixture
 def gpu(monkeypatch):
     state = types.SimpleNamespace(capturing=False, loaders={})
-    monkeypatch.setattr(
-        torch.cuda, "is_current_stream_capturing", lambda: state.capturing
-    )
-    monkeypatch.setattr(
-        _backends, "check", lambda kernels, _: check(kernels, torch.device("cpu"))
-    )
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
+    monkeypatch.setattr(_backends, "check", lambda kernels, _: check(kernels, torch.device("cpu")))
     monkeypatch.setattr(_backends, "_LOADERS", state.loaders)
     state.loaders.update(cuda=lambda: reference, triton=lambda: reference)
     use_backend("")

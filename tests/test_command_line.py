@@ -30,18 +30,12 @@ def test_report_gives_versions_backend_and_check():
 
 
 def test_report_fails_on_an_unknown_backend():
-    assert (
-        "no backend"
-        in python("-m", "safe_ops", status=1, SAFE_OPS_BACKEND="fast").stdout
-    )
+    assert "no backend" in python("-m", "safe_ops", status=1, SAFE_OPS_BACKEND="fast").stdout
 
 
 def test_run_keeps_arguments_and_exit_code(script):
     arguments = ["relu", "7", "--protect", "--", "-m", "--help"]
-    assert (
-        python(*RUN, "--patch", script, *arguments, status=7).stdout
-        == f"__main__ {arguments}\n"
-    )
+    assert python(*RUN, "--patch", script, *arguments, status=7).stdout == f"__main__ {arguments}\n"
 
 
 def test_run_takes_a_module(script):
@@ -65,12 +59,7 @@ def test_run_names_a_missing_script():
 
 
 def test_run_works_under_torchrun(script):
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-    ]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     out = python(*launch, *RUN, "--protect", script, "tanh", "0").stdout
     assert out.count("['tanh', '0']") == 2

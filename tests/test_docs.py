@@ -16,9 +16,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def blocks(page, language):
-    return re.findall(
-        rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
-    )
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize(
@@ -50,6 +48,4 @@ def test_links_and_make_targets_exist(page):
 
 def test_api_page_covers_every_public_name():
     text = (ROOT / "docs" / "api.md").read_text()
-    assert [
-        name for name in safe_ops.__all__ if not re.search(rf"`{name}\b", text)
-    ] == []
+    assert [name for name in safe_ops.__all__ if not re.search(rf"`{name}\b", text)] == []

@@ -45,23 +45,16 @@ def test_options_of_our_own_are_passed_on(backend):
     assert safe_ops.SafeScatterOneHot(inplace=True)(x, torch.tensor([1, 0])) is x
     assert safe_ops.SafeMaskedZero(inplace=True)(x, x > 2) is x
     assert x.tolist() == [[1, 1], [1, 0]]
-    assert (
-        repr(safe_ops.SafeScatterOneHot(1, hard=True))
-        == "SafeScatterOneHot(dim=1, hard=True)"
-    )
+    assert repr(safe_ops.SafeScatterOneHot(1, hard=True)) == "SafeScatterOneHot(dim=1, hard=True)"
 
 
 def test_modules_stored_by_the_first_release_still_open():
     """The file holds every Safe class, each with an input and its output. Never remake it."""
-    stored = torch.load(
-        Path(__file__).parent / "stored" / "modules-v1.pt", weights_only=False
-    )
+    stored = torch.load(Path(__file__).parent / "stored" / "modules-v1.pt", weights_only=False)
     assert len(stored) == 28
     for module, state, inputs, output in stored:
         module.load_state_dict(state)
         assert type(module).__name__.startswith("Safe")
         torch.testing.assert_close(module(*inputs), output)
     reverted = [safe_ops.revert(module) for module, *_ in stored]
-    assert (
-        sum(type(module).__module__.startswith("torch.nn") for module in reverted) == 20
-    )
+    assert sum(type(module).__module__.startswith("torch.nn") for module in reverted) == 20

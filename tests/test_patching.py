@@ -50,9 +50,7 @@ def test_catches_every_spelling_made_before_it(backend, spelling):
     wanted = function(x.clone())
     with safe_ops.patch():
         assert_same(function(x.clone()), wanted)
-        assert_same(
-            overwritten_gradient(function, x), torch.autograd.grad(wanted.sum(), x)[0]
-        )
+        assert_same(overwritten_gradient(function, x), torch.autograd.grad(wanted.sum(), x)[0])
     with pytest.raises(RuntimeError, match=STOCK_ERROR):
         overwritten_gradient(function, x)
 
@@ -78,11 +76,7 @@ def test_is_idempotent_and_nests(backend):
 def test_patches_only_the_names_given(backend):
     x = torch.randn(800, requires_grad=True)
     functions = [F.relu, F.leaky_relu, F.relu6, F.hardtanh]
-    for ops, lean in [
-        (("relu", "leaky_relu"), [0, 1]),
-        ("relu6", [2]),
-        (["hardtanh"], [2, 3]),
-    ]:
+    for ops, lean in [(("relu", "leaky_relu"), [0, 1]), ("relu6", [2]), (["hardtanh"], [2, 3])]:
         with safe_ops.patch(ops=ops):
             sizes = [saved_bytes(lambda f=f: f(x))[1] for f in functions]
         assert sizes == [101 if i in lean else 3200 for i in range(4)]

@@ -44,12 +44,7 @@ def test_dotted_name_has_not_moved(name):
     sorted(
         set(re.findall(r'[."](_[a-zA-Z]\w+)', SOURCE.read_text()))
         - {part for name in DOTTED for part in name.split(".")}
-        - {
-            "_python_dispatch",
-            "_functorch",
-            "_library",
-            *_private.ADAPTIVE_AVERAGE_POOLS,
-        }
+        - {"_python_dispatch", "_functorch", "_library", *_private.ADAPTIVE_AVERAGE_POOLS}
     ),
 )
 def test_attribute_has_not_moved(name):
@@ -65,10 +60,6 @@ def test_no_other_module_uses_a_private_name_of_torch():
     for path in set(SOURCE.parent.rglob("*.py")) - {SOURCE}:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr):
-                assert ast.unparse(node.value) in ("self", "sys"), (
-                    f"{path}:{node.lineno}"
-                )
+                assert ast.unparse(node.value) in ("self", "sys"), f"{path}:{node.lineno}"
             if isinstance(node, ast.Import | ast.ImportFrom):
-                assert not re.search(r"torch[\w.]*\._", ast.unparse(node)), (
-                    f"{path}:{node.lineno}"
-                )
+                assert not re.search(r"torch[\w.]*\._", ast.unparse(node)), f"{path}:{node.lineno}"

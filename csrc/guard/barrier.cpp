@@ -290,9 +290,8 @@ std::shared_ptr<Saved> Saved::watch(const at::Tensor& t, std::shared_ptr<Ledger>
 
 void Saved::unwatch() { Barrier::release(*this); }
 
-bool Saved::is_quiet() const {
-  return (state == State::kWatched || state == State::kCopied) && !version_moved() &&
-         last_copy < saved_at && !ledger_->has_blind_spot;
+bool Saved::may_follow_a_copy() const {
+  return last_copy > saved_at || ledger_->has_blind_spot;
 }
 
 at::Tensor Saved::live() const {

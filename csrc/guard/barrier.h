@@ -65,9 +65,8 @@ class Saved {
   bool version_unexplained() const {
     return counter_.current_version() - version_ > announced_;
   }
-  // Nothing has happened, to this tensor or to any other that is watched, since the
-  // save.
-  bool is_quiet() const;
+  // Whether this or any other tensor may have been overwritten since the save.
+  bool may_follow_a_copy() const;
   int64_t storage_id() const { return int64_t(storage_._unsafe_get_target()); }
 
   at::DimVector sizes, strides;

@@ -13,8 +13,9 @@ using guard::Ledger;
 using guard::Saved;
 using guard::State;
 
-py::object& locate_writer =
-    *new py::object;  // Never destroyed: Python may be gone first.
+// Never destroyed, since Python may be gone first.
+py::object& locate_writer = *new py::object;
+py::object& checkpoint_file = *new py::object;
 
 guard::Writer ask_python(bool version_moved) {
   // A worker thread of OpenMP or gloo has no Python stack, and must not wait for the
@@ -58,13 +59,28 @@ py::handle handle_of(const c10::SafePyObject& object) {
   return object.ptr(getPyInterpreter());
 }
 
-// The tensor, if nothing at all has happened since it was saved.
+// Python must hear of a checkpoint's inputs, once anything has been copied since.
+bool may_feed_checkpoint() {
+  const auto node = torch::autograd::get_current_node();
+  if (node && node->name().find("Checkpoint") != std::string::npos) return true;
+  const py::gil_scoped_acquire gil;
+  PyFrameObject* caller = PyEval_GetFrame();
+  if (!caller) return false;
+  const auto code = py::reinterpret_steal<py::object>(
+      reinterpret_cast<PyObject*>(PyFrame_GetCode(caller)));
+  return checkpoint_file.equal(code.attr("co_filename"));
+}
+
+// The tensor, unless something has happened that Python must judge.
 at::Tensor unpack_if_quiet(Saved& record) {
-  if (!record.is_quiet()) return {};
+  if (record.version_moved()) return {};
   const bool last_use = !torch::autograd::get_current_graph_task_keep_graph();
-  if (record.state == State::kCopied)  // Batch norm's statistics, which it updated.
-    return last_use && record.copy().sizes() == record.sizes ? record.copy()
-                                                             : at::Tensor();
+  if (record.state == State::kCopied && last_use && !record.may_follow_a_copy()) {
+    // Batch norm's statistics, whose update is not counted as a copy.
+    return record.copy().sizes() == record.sizes ? record.copy() : at::Tensor();
+  }
+  if (record.state != State::kWatched) return {};
+  if (record.may_follow_a_copy() && may_feed_checkpoint()) return {};
   // Many backward kernels ask for a writable pointer only to read. After the last use
   // of a saved tensor that need not cost a copy.
   if (last_use) record.unwatch();
@@ -133,7 +149,8 @@ py::object with_shortcut(std::shared_ptr<Ledger> ledger, py::object pack,
 }  // namespace
 
 void bind_guard(py::module_& module) {
-  module.def("start_barrier", [](py::object locate) {
+  module.def("start_barrier", [](py::object locate, py::str checkpoint) {
+    checkpoint_file = std::move(checkpoint);
     locate_writer = std::move(locate);
     guard::find_writer = ask_python;
     guard::listen_to_inplace_ops();

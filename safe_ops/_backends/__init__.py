@@ -84,9 +84,7 @@ def _choose(device: torch.device) -> tuple[Backend, list[str]]:
         else:
             name, kernels = candidate, loaded
             break
-    reason = (
-        "set by SAFE_OPS_BACKEND" if insists else "the first choice for this device"
-    )
+    reason = "set by SAFE_OPS_BACKEND" if insists else "the first choice for this device"
     return Backend(name, kernels, "; ".join(failures) or reason), failures
 
 
@@ -154,7 +152,5 @@ def active_backend(device: torch.device | str | int) -> str:
     """
     device = torch.device(device)
     if device.type == "cuda" and not torch.cuda.is_available():
-        raise RuntimeError(
-            f"active_backend: torch sees no GPU, so none serves {device}"
-        )
+        raise RuntimeError(f"active_backend: torch sees no GPU, so none serves {device}")
     return backend_for(device).name

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 # Kernel, stride, padding and dilation, each as (height, width).
-Window = Sequence[Sequence[int]]
+Window = Sequence[list[int] | tuple[int, int]]
 
 
 class Kernels(Protocol):
@@ -34,9 +34,7 @@ class Kernels(Protocol):
     def put(self, out: Tensor, index: Tensor, value: float) -> None:
         """Write value at each line's index, passing over one that is out of range."""
 
-    def pool(
-        self, x: Tensor, window: Window, relu: bool, out: Tensor, places: Tensor
-    ) -> None:
+    def pool(self, x: Tensor, window: Window, relu: bool, out: Tensor, places: Tensor) -> None:
         """Max-pool [planes, height, width, channels], noting each winner's place."""
 
     def unpool(self, grad: Tensor, places: Tensor, window: Window, out: Tensor) -> None:

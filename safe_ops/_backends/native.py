@@ -71,15 +71,11 @@ def load_cuda(architectures: Iterable[int] | None = None) -> Any:
     """The extension, with kernels for these architectures or for the visible GPUs."""
     if architectures is None:
         devices = range(torch.cuda.device_count())
-        architectures = [
-            10 * a + b for a, b in map(torch.cuda.get_device_capability, devices)
-        ]
+        architectures = [10 * a + b for a, b in map(torch.cuda.get_device_capability, devices)]
     wanted = list(architectures)
     recipe = _build.cuda_recipe(wanted)
     found = (path for path in _build.find(recipe) if runs_on(path, wanted))
-    table = _open(
-        recipe, found, lambda path: ctypes.CDLL(str(path))
-    ).safe_ops_cuda_kernels
+    table = _open(recipe, found, lambda path: ctypes.CDLL(str(path))).safe_ops_cuda_kernels
     table.restype = ctypes.c_void_p
     extension = load_cpu()
     extension.set_cuda_kernels(table())

@@ -53,9 +53,7 @@ def argmax(x: Tensor, index: Tensor) -> None:
 
 def put(out: Tensor, index: Tensor, value: float) -> None:
     inside = index.clamp(0, out.size(1) - 1)[:, None]
-    out.scatter_(
-        1, inside, out.gather(1, inside).masked_fill(inside == index[:, None], value)
-    )
+    out.scatter_(1, inside, out.gather(1, inside).masked_fill(inside == index[:, None], value))
 
 
 def _corners(places: Tensor, window: Window) -> tuple[Tensor, Tensor]:
@@ -82,9 +80,7 @@ def pool(x: Tensor, window: Window, relu: bool, out: Tensor, places: Tensor) -> 
     places.copy_(place.masked_fill(best <= 0, kernel[0] * kernel[1]) if relu else place)
 
 
-def unpooled(
-    grad: Tensor, places: Tensor, window: Window, height: int, width: int
-) -> Tensor:
+def unpooled(grad: Tensor, places: Tensor, window: Window, height: int, width: int) -> Tensor:
     """What unpool writes, from ops that autograd and vmap can see through."""
     kernel, _, _, dilation = window
     top, left = _corners(places, window)
@@ -96,9 +92,7 @@ def unpooled(
     planes, _, _, channels = grad.shape
     index = torch.where(inside, row * width + column, 0).reshape(planes, -1, channels)
     passed = torch.where(inside, grad, 0).reshape(planes, -1, channels)
-    sums = grad.new_zeros(planes, height * width, channels).scatter_add(
-        1, index, passed
-    )
+    sums = grad.new_zeros(planes, height * width, channels).scatter_add(1, index, passed)
     return sums.view(planes, height, width, channels)
 
 

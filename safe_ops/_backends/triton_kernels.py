@@ -101,12 +101,8 @@ def _map_block(
     elif OTHER == "broadcast":
         second = _widen(tl.load(other + at // repeat % period))
     if READS:
-        bit = (
-            tl.load(mask + byte, byte * 8 < count).to(tl.int32)[:, None] >> lane & 1
-        ) != 0
-    value, bit = _formula(
-        NAME, value, second, _constant(a, value), _constant(b, value), bit
-    )
+        bit = (tl.load(mask + byte, byte * 8 < count).to(tl.int32)[:, None] >> lane & 1) != 0
+    value, bit = _formula(NAME, value, second, _constant(a, value), _constant(b, value), bit)
     tl.store(out + at, _narrow(value, out), inside)
     if WRITES:
         _store_bits(mask, byte, bit & inside, count)
@@ -134,21 +130,7 @@ def map_kernel(
     # Only a block with no bounds check gets 16-byte loads, since count may be any number.
     if (first + BYTES) * 8 <= count:
         _map_block(
-            x,
-            other,
-            out,
-            mask,
-            byte,
-            count,
-            repeat,
-            period,
-            a,
-            b,
-            NAME,
-            READS,
-            WRITES,
-            OTHER,
-            True,
+            x, other, out, mask, byte, count, repeat, period, a, b, NAME, READS, WRITES, OTHER, True
         )
     else:
         _map_block(
@@ -175,7 +157,7 @@ def pack_kernel(flags, mask, count: tl.int64, invert: tl.int64, BYTES: tl.conste
     first = tl.program_id(0).to(tl.int64) * BYTES
     byte = first + tl.arange(0, BYTES)
     at = byte[:, None] * 8 + tl.arange(0, 8)[None, :]
-    if (first + BYTES) * 8 <= count:
+    if (first + BYTES) * 8 <= count:  # noqa: SIM108  Triton needs the statement.
         flag = tl.load(flags + at)
     else:
         flag = tl.load(flags + at, at < count)
@@ -197,9 +179,7 @@ def argmax_kernel(
     held = tl.minimum(line, lines - 1)
     start = x + (held // inner * size * inner + held % inner)[:, None]
     # A lane past the end repeats the last element, which changes nothing.
-    part = tl.arange(0, PARTS)[None, :].to(tl.int64) + tl.zeros(
-        (LINES, PARTS), tl.int64
-    )
+    part = tl.arange(0, PARTS)[None, :].to(tl.int64) + tl.zeros((LINES, PARTS), tl.int64)
     winner = tl.minimum(part, size - 1)
     best = _widen(tl.load(start + winner * inner))
     step = tl.full((), PARTS, tl.int64)
@@ -212,9 +192,7 @@ def argmax_kernel(
     first_nan = tl.min(tl.where(best != best, winner, size), axis=1)
     top = tl.max(tl.where(best != best, float("-inf"), best), axis=1)
     first_top = tl.min(tl.where(best == top[:, None], winner, size), axis=1)
-    tl.store(
-        index + line, tl.where(first_nan < size, first_nan, first_top), line < lines
-    )
+    tl.store(index + line, tl.where(first_nan < size, first_nan, first_top), line < lines)
 
 
 @triton.jit(do_not_specialize=["lines", "size", "inner", "value"])
@@ -231,9 +209,7 @@ def put_kernel(
     at = tl.load(index + line, line < lines, other=-1)
     like = _widen(tl.zeros((BLOCK,), out.dtype.element_ty))
     where = out + (line // inner * size + at) * inner + line % inner
-    tl.store(
-        where, _narrow(like + _constant(value, like), out), (at >= 0) & (at < size)
-    )
+    tl.store(where, _narrow(like + _constant(value, like), out), (at >= 0) & (at < size))
 
 
 _IMAGE_SIZES = ["count", "channels", "height", "width", "rows", "columns"]
@@ -274,13 +250,7 @@ def pool_kernel(
     place = tl.full((BLOCK,), -1, tl.int32)
     for tap in range(KH * KW):
         row, across = y * SH - PH + tap // KW * DH, column * SW - PW + tap % KW * DW
-        inside = (
-            (at < count)
-            & (row >= 0)
-            & (row < height)
-            & (across >= 0)
-            & (across < width)
-        )
+        inside = (at < count) & (row >= 0) & (row < height) & (across >= 0) & (across < width)
         source = x + ((plane * height + row) * width + across) * channels + channel
         value = _widen(tl.load(source, inside))
         if RELU:

@@ -18,9 +18,7 @@ def launch(kernel: Any, work: int, per_program: int, *arguments: Any) -> None:
     if not work:
         return
     passed = [
-        a.view(torch.int16)
-        if isinstance(a, Tensor) and a.dtype == torch.bfloat16
-        else a
+        a.view(torch.int16) if isinstance(a, Tensor) and a.dtype == torch.bfloat16 else a
         for a in arguments
     ]
     start(kernel, ((work + per_program - 1) // per_program,), passed)
@@ -50,27 +48,13 @@ def map(
     operand = "none" if other is None else "same" if period == count else "broadcast"
     tensors = x, x if other is None else other, out, x if mask is None else mask
     numbers = count, repeat, period, _bits(a), _bits(b)
-    traits = (
-        row.name,
-        row.gate is not None,
-        row.activation and mask is not None,
-        operand,
-    )
+    traits = (row.name, row.gate is not None, row.activation and mask is not None, operand)
     launch(kernels.map_kernel, count, _BYTES * 8, *tensors, *numbers, *traits, _BYTES)
 
 
 def pack(flags: Tensor, invert: bool, mask: Tensor) -> None:
     count, bytes_ = flags.numel(), flags.view(torch.uint8)
-    launch(
-        kernels.pack_kernel,
-        count,
-        _BYTES * 16,
-        bytes_,
-        mask,
-        count,
-        int(invert),
-        _BYTES * 2,
-    )
+    launch(kernels.pack_kernel, count, _BYTES * 16, bytes_, mask, count, int(invert), _BYTES * 2)
 
 
 def argmax(x: Tensor, index: Tensor) -> None:
@@ -78,24 +62,12 @@ def argmax(x: Tensor, index: Tensor) -> None:
     # Lanes run along a line where that is contiguous and long, and else across lines.
     lines, parts = (4, 128) if inner == 1 and size > 32 else (32, 16)
     count = index.numel()
-    launch(
-        kernels.argmax_kernel, count, lines, x, index, count, size, inner, lines, parts
-    )
+    launch(kernels.argmax_kernel, count, lines, x, index, count, size, inner, lines, parts)
 
 
 def put(out: Tensor, index: Tensor, value: float) -> None:
     count, sizes = index.numel(), out.shape[1:]
-    launch(
-        kernels.put_kernel,
-        count,
-        _BLOCK,
-        out,
-        index,
-        count,
-        *sizes,
-        _bits(value),
-        _BLOCK,
-    )
+    launch(kernels.put_kernel, count, _BLOCK, out, index, count, *sizes, _bits(value), _BLOCK)
 
 
 def _geometry(large: Tensor, small: Tensor, window: Window) -> list[int]:
@@ -105,30 +77,9 @@ def _geometry(large: Tensor, small: Tensor, window: Window) -> list[int]:
 
 def pool(x: Tensor, window: Window, relu: bool, out: Tensor, places: Tensor) -> None:
     count, geometry = out.numel(), _geometry(x, out, window)
-    launch(
-        kernels.pool_kernel,
-        count,
-        _BLOCK,
-        x,
-        out,
-        places,
-        count,
-        *geometry,
-        relu,
-        _BLOCK,
-    )
+    launch(kernels.pool_kernel, count, _BLOCK, x, out, places, count, *geometry, relu, _BLOCK)
 
 
 def unpool(grad: Tensor, places: Tensor, window: Window, out: Tensor) -> None:
     count, geometry = out.numel(), _geometry(out, grad, window)
-    launch(
-        kernels.unpool_kernel,
-        count,
-        _BLOCK,
-        grad,
-        out,
-        places,
-        count,
-        *geometry,
-        _BLOCK,
-    )
+    launch(kernels.unpool_kernel, count, _BLOCK, grad, out, places, count, *geometry, _BLOCK)

@@ -84,7 +84,7 @@ def cpu_recipe() -> Recipe:
     bindings = ["module.cpp", "autograd/python.cpp"]
     flags = [*_torch_flags(), *_SHARED]
     link = ["-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"]
-    if torch.__version__ >= (2, 13):  # The release that brought set_materializer.
+    if torch.__version__ >= "2.13.0.dev0":  # The release that brought set_materializer.
         core += ["guard/barrier.cpp", "guard/engine.cpp"]
         bindings.append("guard/hooks.cpp")
         flags.append("-DSAFE_OPS_WRITE_BARRIER")

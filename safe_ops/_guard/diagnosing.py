@@ -24,9 +24,7 @@ _ACTIVATIONS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh")
 def _is_module_input(storage: int) -> bool:
     """Whether some running module was called with this storage as its first argument."""
     code = _private.module_call_code()
-    calls = (
-        frame.f_locals.get("args") for frame in sites.stack() if frame.f_code is code
-    )
+    calls = (frame.f_locals.get("args") for frame in sites.stack() if frame.f_code is code)
     return any(args and records.storage_of(args[0]) == storage for args in calls)
 
 
@@ -34,16 +32,10 @@ class _Trace(Record):
     """A record that also knows where it was saved and, later, where it was written."""
 
     def __init__(
-        self,
-        held: Any,
-        tensor: Tensor,
-        siblings: "weakref.WeakSet[_Trace]",
-        last_write: str,
+        self, held: Any, tensor: Tensor, siblings: "weakref.WeakSet[_Trace]", last_write: str
     ) -> None:
         super().__init__(held)
-        self.siblings = (
-            siblings  # Of the same storage. The set lives as long as they do.
-        )
+        self.siblings = siblings  # Of the same storage. The set lives as long as they do.
         siblings.add(self)
         self.saved_site, self.written_site = sites.here(), -1
         self.is_settled = self.is_spared = False
@@ -67,7 +59,7 @@ class _Trace(Record):
 
     def was_rebound(self) -> bool:
         """Whether ``tensor.data = ...`` gave it other values, which stock would use."""
-        tensor = self.original_tensor and self.original_tensor()
+        tensor = self.original_tensor() if self.original_tensor else None
         if tensor is None or records.storage_of(tensor) == self.facts.storage:
             return False
         return not records.are_identical(self.original(), tensor)
@@ -95,10 +87,7 @@ class _Trace(Record):
 
 
 def _quote(label: str, frame: FrameSummary | None) -> list[str]:
-    return [
-        f"  {label} {place(frame)}",
-        *([f"    {frame.line}"] if frame and frame.line else []),
-    ]
+    return [f"  {label} {place(frame)}", *([f"    {frame.line}"] if frame and frame.line else [])]
 
 
 class _Diagnosis(Policy):
@@ -144,9 +133,7 @@ class _Diagnosis(Policy):
     def pack(self, tensor: Tensor, keep_alive: bool = True) -> _Trace:
         with _private.outside_dispatch_modes():
             held = records.hold(tensor, self.ledger, keep_alive)
-            siblings = self.by_storage.setdefault(
-                records.storage_of(tensor), weakref.WeakSet()
-            )
+            siblings = self.by_storage.setdefault(records.storage_of(tensor), weakref.WeakSet())
             return _Trace(held, tensor, siblings, self.last_write)
 
     def before_write(self, op: str, written: list[Tensor]) -> None:
@@ -176,47 +163,30 @@ class _Diagnosis(Policy):
 
     def error(self, trace: _Trace) -> InplaceError:
         saver, is_output = trace.saver()
-        kind, saved_at = (
-            trace.kind(saver, is_output),
-            sites.site(trace.saved_site).frame,
-        )
+        kind, saved_at = (trace.kind(saver, is_output), sites.site(trace.saved_site).frame)
         written_at, tripped_at = (
             sites.site(s).frame for s in (trace.written_site, trace.held.site)
         )
         unseen_by_stock = not trace.held.version_moved()
         # Inside the block, a write that neither the mode nor the version saw bypassed torch.
-        if not written_at and (
-            not unseen_by_stock or trace.held.copied_at > self.stopped_at
-        ):
+        if not written_at and (not unseen_by_stock or trace.held.copied_at > self.stopped_at):
             written_at = tripped_at
         if written_at:
             writer = _quote("Overwritten at", written_at)
         elif tripped_at and trace.state is State.COPIED:
-            writer = _quote(
-                "Overwritten outside PyTorch, through memory handed out at", tripped_at
-            )
+            writer = _quote("Overwritten outside PyTorch, through memory handed out at", tripped_at)
         else:
-            writer = [
-                "  Overwritten outside PyTorch's ops, this thread or the diagnose() block"
-            ]
+            writer = ["  Overwritten outside PyTorch's ops, this thread or the diagnose() block"]
         lines = [
             "a tensor that backward needs has been modified by an inplace operation.",
             "",
             *writer,
-            *_quote(
-                f"Saved by {saver}, as its {'output' if is_output else 'input'}, at",
-                saved_at,
-            ),
+            *_quote(f"Saved by {saver}, as its {'output' if is_output else 'input'}, at", saved_at),
             f"  Shape: {list(trace.facts.shape)}",
             f"  Kind: {kind}",
-            *(
-                ["  Stock PyTorch misses this write, and gives a wrong gradient."]
-                * unseen_by_stock
-            ),
+            *(["  Stock PyTorch misses this write, and gives a wrong gradient."] * unseen_by_stock),
             "",
-            textwrap.fill(
-                f"Cure: {CURES[kind]}", 88, initial_indent="  ", subsequent_indent="  "
-            ),
+            textwrap.fill(f"Cure: {CURES[kind]}", 88, initial_indent="  ", subsequent_indent="  "),
         ]
         return InplaceError("\n".join(lines), written_at, saved_at, kind)
 

@@ -136,9 +136,7 @@ class Guard:
         thread = threading.get_ident()
         blocks, top = self._blocks.get(thread), _private.top_hooks()
         if not blocks:
-            raise RuntimeError(
-                f"{self._name}: stop() needs a start() on the same thread"
-            )
+            raise RuntimeError(f"{self._name}: stop() needs a start() on the same thread")
         if top is None or top[1] is not blocks[-1][1]:
             raise RuntimeError(
                 f"{self._name}: first stop the guard or saved-tensor hooks started inside it"
@@ -162,19 +160,13 @@ class Guard:
             inspect.iscoroutinefunction,
             inspect.isasyncgenfunction,
         )
-        if (
-            not callable(function)
-            or inspect.isclass(function)
-            or any(f(function) for f in lazy)
-        ):
+        if not callable(function) or inspect.isclass(function) or any(f(function) for f in lazy):
             raise TypeError(
                 f"{self._name} decorates a plain function, not {function!r}. "
                 f"Use `with {self._name}():` instead."
             )
 
-        @functools.wraps(
-            function, updated=("__dict__",) if inspect.isfunction(function) else ()
-        )
+        @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
         def guarded(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return function(*args, **kwargs)

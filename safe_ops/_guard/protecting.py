@@ -39,13 +39,7 @@ class Copies:
 
 def _refusal(record: Record, is_parameter: bool, problem: str) -> InplaceError:
     frame, facts = sites.site(record.held.site).frame, record.facts
-    kind = (
-        "parameter"
-        if is_parameter
-        else "shared_input"
-        if facts.requires_grad
-        else "buffer"
-    )
+    kind = "parameter" if is_parameter else "shared_input" if facts.requires_grad else "buffer"
     return InplaceError(
         f"protect(): a {'parameter' if is_parameter else 'tensor'} of shape "
         f"{list(facts.shape)} that backward needs has been modified by an inplace operation "
@@ -60,9 +54,7 @@ class _Protection(Policy):
     def __init__(self, parameters: Parameters) -> None:
         super().__init__()
         self.parameters = parameters
-        self.totals: dict[
-            int, tuple[int, int]
-        ] = {}  # Of snapshots: count and bytes by site.
+        self.totals: dict[int, tuple[int, int]] = {}  # Of snapshots: count and bytes by site.
         self.warned: set[int] = set()
 
     def hooks(self) -> Hooks:
@@ -123,11 +115,7 @@ class _Protection(Policy):
                 "No copy could be made: the write used a pointer taken before the tensor was "
                 "saved, or was captured into a CUDA graph. Write to a clone() instead.",
             )
-        return (
-            self._use_copy(record)
-            if record.state is State.COPIED
-            else record.original()
-        )
+        return self._use_copy(record) if record.state is State.COPIED else record.original()
 
     def _note_if_checkpoint_input(self, record: Record) -> None:
         node = _private.running_node()
@@ -148,11 +136,7 @@ class _Protection(Policy):
                 is_parameter,
                 "This backward also recomputes a checkpoint that ran before that write, and "
                 "could read the new values. "
-                + (
-                    PARAMETER_CURE
-                    if is_parameter
-                    else "Write out of place, or to a clone()."
-                ),
+                + (PARAMETER_CURE if is_parameter else "Write out of place, or to a clone()."),
             )
             recomputation.note_cure(
                 Cure(facts.producer, held.copied_at, facts.storage, is_parameter, error)
@@ -193,10 +177,7 @@ class Protector(Guard):
         for site, (count, size) in (*self._policy.totals.items(), *watched.items()):
             counts[site] += count
             sizes[site] += size
-        return [
-            Copies(sites.site(s).frame, counts[s], size)
-            for s, size in sizes.most_common()
-        ]
+        return [Copies(sites.site(s).frame, counts[s], size) for s, size in sizes.most_common()]
 
 
 @overload

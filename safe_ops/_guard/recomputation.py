@@ -57,9 +57,7 @@ def _current() -> _Backward:
         backward = _running.get(number)
         if backward is None:
             backward = _Backward()
-            if (
-                number >= 0
-            ):  # The engine holds the callback, and so this, until it ends.
+            if number >= 0:  # The engine holds the callback, and so this, until it ends.
                 _running[number] = backward
                 _private.after_backward(backward.finish)
     return backward

@@ -21,7 +21,7 @@ _ticks = itertools.count(1)
 def _started(extension: Any) -> Any:
     if not hasattr(extension, "start_barrier"):
         return None
-    extension.start_barrier(sites.locate_writer)
+    extension.start_barrier(sites.locate_writer, sites.CHECKPOINT)
     return extension
 
 
@@ -60,17 +60,9 @@ class Facts(NamedTuple):
 
 def storage_of(value: object) -> int:
     """The identity of a strided tensor's storage, or 0 for anything without its own."""
-    if (
-        not isinstance(value, Tensor)
-        or value.layout != torch.strided
-        or value.is_nested
-    ):
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested:
         return 0
-    if (
-        value.is_quantized
-        or _private.is_wrapper(value)
-        or _private.has_python_dispatch(value)
-    ):
+    if value.is_quantized or _private.is_wrapper(value) or _private.has_python_dispatch(value):
         return 0
     return _private.storage_id(value)
 
@@ -93,8 +85,7 @@ class Snapshot:
         self._facts = Facts(
             () if tensor.is_nested else tuple(tensor.shape),
             strides,
-            base.is_leaf
-            and (base.requires_grad or isinstance(base, torch.nn.Parameter)),
+            base.is_leaf and (base.requires_grad or isinstance(base, torch.nn.Parameter)),
             tensor.requires_grad,
             -1 if base.grad_fn is None else _private.sequence_number(base.grad_fn),
             _private.next_sequence_number(),
@@ -167,17 +158,9 @@ class Record:
             return self.held.live()
         copy, strides = self.held.copy(), self.facts.strides
         if strides is None or copy.is_conj() or copy.is_neg():
-            return (
-                copy.clone()
-                if strides is None
-                else copy.clone().expand(self.facts.shape)
-            )
+            return copy.clone() if strides is None else copy.clone().expand(self.facts.shape)
         # Compiled backward code insists on the strides that were saved.
-        return (
-            copy.new_empty_strided(copy.shape, strides)
-            .copy_(copy)
-            .expand(self.facts.shape)
-        )
+        return copy.new_empty_strided(copy.shape, strides).copy_(copy).expand(self.facts.shape)
 
     def differs_from(self, values: Tensor | None) -> bool:
         """Whether a copy was made and these are not its values.
@@ -188,9 +171,7 @@ class Record:
             return False
         if values is None or values.shape != self.facts.shape:
             return True
-        return not are_identical(
-            self.held.copy(), _unexpanded(values, self.facts.strides)
-        )
+        return not are_identical(self.held.copy(), _unexpanded(values, self.facts.strides))
 
     def is_overwritten(self) -> bool:
         return self.held.version_moved() or self.differs_from(self.held.live())
@@ -202,9 +183,7 @@ class Record:
             return False
         if not node.name().endswith(VIEW_ADAPTER):
             return "Rrelu" in node.name()
-        site = (
-            self.held.saved_site if isinstance(self.held, Snapshot) else self.held.site
-        )
+        site = self.held.saved_site if isinstance(self.held, Snapshot) else self.held.site
         return sites.site(site).calls_rrelu and not self.held.version_moved()
 
     def is_running_statistic(self) -> bool:
@@ -214,9 +193,7 @@ class Record:
             return False
         training = _private.saved_training_flag(node, "WithUpdate" in name)
         return (
-            training
-            and len(facts.shape) == 1
-            and not (facts.requires_grad or facts.is_parameter)
+            training and len(facts.shape) == 1 and not (facts.requires_grad or facts.is_parameter)
         )
 
 

@@ -18,9 +18,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _OPTIMIZERS = _TORCH + "optim" + os.sep
-_EARLY_BUMPERS = tuple(
-    _TORCH + os.path.normpath(path) for path in _private.EARLY_BUMPERS
-)
+_EARLY_BUMPERS = tuple(_TORCH + os.path.normpath(path) for path in _private.EARLY_BUMPERS)
 CHECKPOINT = _TORCH + os.path.join("utils", "checkpoint.py")
 
 
@@ -45,10 +43,7 @@ def stack() -> Iterator[FrameType]:
 @functools.lru_cache(maxsize=4096)
 def _classify(filename: str) -> tuple[bool, bool]:
     """Whether a file is the user's, and whether it is one of torch's optimizers."""
-    generated = (
-        filename.startswith(("<frozen", "<eval_with_key"))
-        or "torchinductor" in filename
-    )
+    generated = filename.startswith(("<frozen", "<eval_with_key")) or "torchinductor" in filename
     standard = filename.startswith(_STANDARD) and "-packages" not in filename
     is_users = not (generated or standard or filename.startswith((_TORCH, _OURS)))
     return is_users, filename.startswith(_OPTIMIZERS)
@@ -65,11 +60,7 @@ def here() -> int:
         calls_rrelu = calls_rrelu or "rrelu_" in code.co_names
         if is_users:
             return _number(
-                code.co_filename,
-                frame.f_lineno,
-                code.co_name,
-                in_optimizer,
-                calls_rrelu,
+                code.co_filename, frame.f_lineno, code.co_name, in_optimizer, calls_rrelu
             )
         frame = frame.f_back
     return -1
@@ -78,9 +69,7 @@ def here() -> int:
 @functools.cache
 def _number(filename: str, line: int, function: str, *traits: bool) -> int:
     with _lock:
-        _sites.append(
-            Site(FrameSummary(filename, line, function, lookup_line=False), *traits)
-        )
+        _sites.append(Site(FrameSummary(filename, line, function, lookup_line=False), *traits))
         return len(_sites) - 1
 
 
@@ -95,8 +84,7 @@ def locate_writer(version_moved: bool) -> tuple[int, bool, bool, bool]:
     return (
         here(),
         caller is not None and caller.f_code is torch.nn.functional.batch_norm.__code__,
-        version_moved
-        and any(f.f_code.co_filename.startswith(_EARLY_BUMPERS) for f in stack()),
+        version_moved and any(f.f_code.co_filename.startswith(_EARLY_BUMPERS) for f in stack()),
         torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing(),
     )
 
@@ -104,6 +92,4 @@ def locate_writer(version_moved: bool) -> tuple[int, bool, bool, bool]:
 def called_by_checkpoint() -> bool:
     """Whether the running hook is handling an input of a checkpointed function."""
     callers = (frame.f_code.co_filename for frame in stack())
-    return (
-        next((name for name in callers if not name.startswith(_OURS)), "") == CHECKPOINT
-    )
+    return next((name for name in callers if not name.startswith(_OURS)), "") == CHECKPOINT

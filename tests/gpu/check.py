@@ -27,9 +27,7 @@ class Part(NamedTuple):
 
 def plan(rehearse):
     """Stages that follow one another. The parts of a stage run side by side."""
-    device, backends = (
-        ("cpu", ["cpp", "triton"]) if rehearse else ("cuda", ["cuda", "triton"])
-    )
+    device, backends = ("cpu", ["cpp", "triton"]) if rehearse else ("cuda", ["cuda", "triton"])
     python = [sys.executable, "-m"]
     # A rehearsal collects every test, but runs a sample: make test runs them all.
     sample = ["-k", "(relu6 and not float) or test_device"] if rehearse else []
@@ -37,15 +35,7 @@ def plan(rehearse):
 
     def tests(name, backend, seconds, *arguments, prefix=(), **variables):
         variables.update(SAFE_OPS_TEST_DEVICE=device, SAFE_OPS_TEST_BACKENDS=backend)
-        command = [
-            *prefix,
-            *python,
-            "pytest",
-            "-q",
-            "--tb=short",
-            "-p",
-            "no:cacheprovider",
-        ]
+        command = [*prefix, *python, "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
         return Part(name, [*command, *arguments], seconds, tuple(variables.items()))
 
     def benchmark(backend, *options):
@@ -54,32 +44,17 @@ def plan(rehearse):
             if rehearse
             else ["--seconds", "0.5"]
         )
-        variables = {
-            "SAFE_OPS_BACKEND": backend,
-            "TRITON_INTERPRET": str(int(rehearse)),
-        }
+        variables = {"SAFE_OPS_BACKEND": backend, "TRITON_INTERPRET": str(int(rehearse))}
         command = [*python, "benchmarks", "ops", "--device", device, *size, *options]
         return Part(f"benchmarks on {backend}", command, 90, tuple(variables.items()))
 
-    suite = [
-        "tests/ops",
-        "tests/kernels/test_backends.py",
-        "tests/lean/test_neighbours.py",
-    ]
+    suite = ["tests/ops", "tests/kernels/test_backends.py", "tests/lean/test_neighbours.py"]
     if not importlib.util.find_spec("expecttest"):  # PyTorch's samples import it.
         suite.append("--ignore=tests/ops/test_opinfo.py")
     both = " ".join(backends)
-    huge = [
-        "tests/ops/test_memory.py",
-        "-k",
-        "past_two",
-        *(["--collect-only"] * rehearse),
-    ]
+    huge = ["tests/ops/test_memory.py", "-k", "past_two", *(["--collect-only"] * rehearse)]
     checks = [
-        *(
-            tests(f"op suite on {b}", b, 230, *suite, *sample, *workers)
-            for b in backends
-        ),
+        *(tests(f"op suite on {b}", b, 230, *suite, *sample, *workers) for b in backends),
         tests("side stream, graphs and autocast", both, 230, "tests/gpu", *sample),
         tests("past 2^31 elements", both, 230, *huge, SAFE_OPS_TEST_HUGE="1"),
     ]
@@ -96,12 +71,7 @@ def plan(rehearse):
         )
     build = Part("build and self-check", [*python, "safe_ops"], 120)
     # The benchmarks have the GPU to themselves, and come early so that they cannot be cut.
-    return [
-        [build],
-        [benchmark(backends[0])],
-        [benchmark(backends[1], "--no-compile")],
-        checks,
-    ]
+    return [[build], [benchmark(backends[0])], [benchmark(backends[1], "--no-compile")], checks]
 
 
 def run_part(part, deadline):
@@ -119,9 +89,7 @@ def run_part(part, deadline):
     except OSError as error:
         return "FAILED", 0, str(error)
     try:
-        output, _ = process.communicate(
-            timeout=max(1, min(part.seconds, deadline - start))
-        )
+        output, _ = process.communicate(timeout=max(1, min(part.seconds, deadline - start)))
         verdict = "FAILED" if process.returncode else "passed"
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
@@ -138,10 +106,7 @@ def run(stages, report, heading):
             outcomes = pool.map(lambda part: run_part(part, deadline), stage)
             results.update(zip((part.name for part in stage), outcomes, strict=True))
         rows = [f"| {name} | {r[0]} | {r[1]:.0f} |" for name, r in results.items()]
-        logs = [
-            f"\n## {name}\n\n```\n{r[2][-40_000:].strip()}\n```"
-            for name, r in results.items()
-        ]
+        logs = [f"\n## {name}\n\n```\n{r[2][-40_000:].strip()}\n```" for name, r in results.items()]
         header = [f"# {heading}", "", "| part | result | seconds |", "|---|---|---|"]
         report.write_text("\n".join([*header, *rows, *logs, ""]))
         print(*rows[-len(stage) :], sep="\n", flush=True)
@@ -155,12 +120,8 @@ def main():
     parser.add_argument("--report", type=Path, default=ROOT / "build" / "gpu-check.md")
     options = parser.parse_args()
     if not options.rehearse and not torch.cuda.is_available():
-        parser.error(
-            f"torch {torch.__version__} sees no GPU; --rehearse runs on the CPU"
-        )
-    hardware = (
-        "a rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
-    )
+        parser.error(f"torch {torch.__version__} sees no GPU; --rehearse runs on the CPU")
+    hardware = "a rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
     heading = f"GPU check: {hardware}, torch {torch.__version__}"
     needs = "pytest", "hypothesis", "expecttest", "numpy"
     absent = [name for name in needs if not importlib.util.find_spec(name)]

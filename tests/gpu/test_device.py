@@ -13,9 +13,7 @@ from .stand_ins import busy_side_stream, capture
 
 def value_and_gradient(function, x, *operands):
     out = function(x, *operands)
-    return out.detach(), torch.autograd.grad(
-        out, x, x.detach()[tuple(map(slice, out.shape))]
-    )[0]
+    return out.detach(), torch.autograd.grad(out, x, x.detach()[tuple(map(slice, out.shape))])[0]
 
 
 @each_op()
@@ -23,23 +21,17 @@ def test_side_stream(backend, op):
     source = torch.randn(8, 1031)
     operands = op.operands(source)
     wanted = value_and_gradient(op.stock, (source * 2).requires_grad_(), *operands)
-    value_and_gradient(
-        op, source.clone().requires_grad_(), *operands
-    )  # Compiling would wait.
+    value_and_gradient(op, source.clone().requires_grad_(), *operands)  # Compiling would wait.
     with busy_side_stream():
         got = value_and_gradient(op, (source * 2).requires_grad_(), *operands)
     assert_same(got, wanted)
 
 
 def check_replay(ours, stock, x, *operands):
-    replay = capture(
-        lambda: value_and_gradient(ours, x.detach().requires_grad_(), *operands)
-    )
+    replay = capture(lambda: value_and_gradient(ours, x.detach().requires_grad_(), *operands))
     for _ in range(2):
         x.normal_()
-        assert_same(
-            replay(), value_and_gradient(stock, x.detach().requires_grad_(), *operands)
-        )
+        assert_same(replay(), value_and_gradient(stock, x.detach().requires_grad_(), *operands))
 
 
 @each_op(without=["dropout"])
@@ -50,18 +42,14 @@ def test_graph_capture_and_replay(backend, op):
 
 def test_graph_capture_of_pooling_and_of_the_patch(backend):
     x = torch.randn(2, 3, 8, 8)
-    check_replay(
-        lambda t: safe_ops.relu_max_pool2d(t, 2), lambda t: F.max_pool2d(t.relu(), 2), x
-    )
+    check_replay(lambda t: safe_ops.relu_max_pool2d(t, 2), lambda t: F.max_pool2d(t.relu(), 2), x)
     with safe_ops.patch():
         check_replay(lambda t: t.relu().mul_(2), lambda t: t.clamp(min=0) * 2, x)
 
 
 def test_replayed_dropout_draws_afresh(backend):
     x = torch.ones(1000)
-    replay = capture(
-        lambda: value_and_gradient(safe_ops.dropout, x.detach().requires_grad_())
-    )
+    replay = capture(lambda: value_and_gradient(safe_ops.dropout, x.detach().requires_grad_()))
     first = replay()[0].clone()
     out, grad = replay()
     assert_same(out, grad)
@@ -73,8 +61,7 @@ def test_autocast(backend, dtype):
     x, weight = torch.randn(16, 16, requires_grad=True), torch.randn(16, 16)
     with torch.autocast(x.device.type, dtype):
         results = [
-            value_and_gradient(lambda t, f=f: f(t @ weight), x)
-            for f in (safe_ops.relu, F.relu)
+            value_and_gradient(lambda t, f=f: f(t @ weight), x) for f in (safe_ops.relu, F.relu)
         ]
     assert results[0][0].dtype == dtype
     assert_same(*results)

@@ -43,17 +43,12 @@ def compile_instead(kernel, grid, arguments):
 
 
 def launch_everything(size, slope):
-    mask, index = (
-        torch.empty(size, dtype=torch.uint8),
-        torch.empty(1, 1, dtype=torch.int64),
-    )
+    mask, index = (torch.empty(size, dtype=torch.uint8), torch.empty(1, 1, dtype=torch.int64))
     backend.pack(mask.bool(), slope > 0, mask)
     for dtype in DTYPES:
         x = torch.empty(2 * size, dtype=dtype)
         for formula in range(len(FORMULAS)):
-            backend.map(
-                formula, slope, 0.0, x, x if formula == ADD_RELU else None, 1, x, mask
-            )
+            backend.map(formula, slope, 0.0, x, x if formula == ADD_RELU else None, 1, x, mask)
         backend.map(ADD_RELU, 0.0, 0.0, x, x[:2], size, x, mask)
         for lines in (x.view(1, -1, 1), x.view(1, -1, 2)):
             backend.argmax(lines, index)

@@ -7,14 +7,7 @@ from ..harness import ROOT, python
 
 
 def test_every_part_runs(tmp_path):
-    python(
-        "-m",
-        "tests.gpu.check",
-        "--rehearse",
-        "--report",
-        tmp_path / "report.md",
-        cwd=ROOT,
-    )
+    python("-m", "tests.gpu.check", "--rehearse", "--report", tmp_path / "report.md", cwd=ROOT)
     report = (tmp_path / "report.md").read_text()
     assert report.count("| passed |") == 7 and "FAILED" not in report
     assert "| relu, chain of 8, 2^10 |" in report
@@ -25,14 +18,8 @@ def test_goes_on_after_a_part_that_fails_or_hangs(tmp_path):
         return check.Part(name, [sys.executable, "-c", code], seconds)
 
     stages = [
-        [
-            part("fails", "raise KeyError"),
-            part("hangs", "import time; time.sleep(60)", 1),
-        ],
-        [
-            check.Part("absent", ["no-such-program"], 1),
-            part("works", "print('all well')"),
-        ],
+        [part("fails", "raise KeyError"), part("hangs", "import time; time.sleep(60)", 1)],
+        [check.Part("absent", ["no-such-program"], 1), part("works", "print('all well')")],
     ]
     assert not check.run(stages, tmp_path / "report.md", "heading")
     report = (tmp_path / "report.md").read_text()

@@ -15,7 +15,5 @@ def test_every_kernel_compiles_once_in_each_type(architecture):
     kernels = report["kernels"]
     assert len(kernels) == 1 + 4 * (len(FORMULAS) + 7)
     assert report["recompiled"] == 0
-    assert [
-        k for k, code in kernels.items() if k.startswith("map") and not code["wide"]
-    ] == []
+    assert [k for k, code in kernels.items() if k.startswith("map") and not code["wide"]] == []
     assert [k for k, code in kernels.items() if code["spills"]] == []

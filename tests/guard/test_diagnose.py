@@ -30,13 +30,7 @@ def test_message_has_lines_op_shape_and_cure(extension):
     with pytest.raises(InplaceError) as caught, diagnose():
         CASES["through_a_view"].run()
     copy = pickle.loads(pickle.dumps(caught.value))
-    for part in (
-        "y.t()[1, ::2] = 3",
-        "y = net(x).sigmoid()",
-        "by Sigmoid",
-        "[5, 4]",
-        "protect()",
-    ):
+    for part in ("y.t()[1, ::2] = 3", "y = net(x).sigmoid()", "by Sigmoid", "[5, 4]", "protect()"):
         assert part in str(copy)
     assert (copy.kind, copy.written_at) == (caught.value.kind, caught.value.written_at)
 
@@ -69,9 +63,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(
-    "guard",
-    [diagnose, lambda: safe_ops.protect(parameters="raise")],
-    ids=["diagnose", "protect"],
+    "guard", [diagnose, lambda: safe_ops.protect(parameters="raise")], ids=["diagnose", "protect"]
 )
 def test_quiet_on_ordinary_training(extension, name, dtype, guard):
     def train():
@@ -80,9 +72,7 @@ def test_quiet_on_ordinary_training(extension, name, dtype, guard):
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
         for batches in torch.randn(2, 2, 3, 5, 8, dtype=dtype):
             outs = [model(batch) for batch in batches]
-            sum(
-                (o[0] if isinstance(o, tuple) else o).sin().sum() for o in outs
-            ).backward()
+            sum((o[0] if isinstance(o, tuple) else o).sin().sum() for o in outs).backward()
             optimizer.step()
         return [parameter.grad for parameter in model.parameters()]
 

@@ -17,9 +17,7 @@ def gradients(info, sample):
     if not outs or any(out.layout != torch.strided for out in outs):
         return []
     loss = sum(out.abs().sum() for out in outs)
-    return torch.autograd.grad(
-        loss, [t for t in leaves if t.requires_grad], allow_unused=True
-    )
+    return torch.autograd.grad(loss, [t for t in leaves if t.requires_grad], allow_unused=True)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -51,9 +51,7 @@ def forward(model, x, wrap):
 
 
 @each_checkpoint
-def test_writes_around_and_inside_a_checkpoint_are_cured(
-    extension, model, x, reentrant
-):
+def test_writes_around_and_inside_a_checkpoint_are_cured(extension, model, x, reentrant):
     with copy_all():
         wanted = gradients(forward(model, x, lambda f, h: f(h)), model)
     with protect():
@@ -64,9 +62,7 @@ def test_writes_around_and_inside_a_checkpoint_are_cured(
 @each_checkpoint
 def test_overwritten_input_of_a_checkpoint_is_cured(extension, model, x, reentrant):
     hidden = model[0](x)
-    wanted = gradients(
-        (hidden + model[1:](hidden) + hidden.sin()).square().sum(), model
-    )
+    wanted = gradients((hidden + model[1:](hidden) + hidden.sin()).square().sum(), model)
     with protect():
         hidden = model[0](x)
         hidden += checkpoint(model[1:], hidden, use_reentrant=reentrant) + hidden.sin()
@@ -76,19 +72,13 @@ def test_overwritten_input_of_a_checkpoint_is_cured(extension, model, x, reentra
 @each_checkpoint
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("plain_layer", ["before", "after"])
-def test_step_before_a_recomputation_is_refused(
-    extension, model, x, reentrant, fused, plain_layer
-):
+def test_step_before_a_recomputation_is_refused(extension, model, x, reentrant, fused, plain_layer):
     gradients(model(x).sum(), model)
     with protect(parameters="allow"):
         if plain_layer == "before":
-            out = checkpoint(
-                model[1:], model[0](x.requires_grad_()), use_reentrant=reentrant
-            )
+            out = checkpoint(model[1:], model[0](x.requires_grad_()), use_reentrant=reentrant)
         else:
-            out = model[2](
-                checkpoint(model[:2], x.requires_grad_(), use_reentrant=reentrant)
-            )
+            out = model[2](checkpoint(model[:2], x.requires_grad_(), use_reentrant=reentrant))
     torch.optim.Adam(model.parameters(), 0.1, fused=fused).step()
     with pytest.raises(InplaceError, match="recomputes a checkpoint"):
         out.sum().backward()
@@ -100,9 +90,7 @@ def test_overwritten_tensor_that_a_checkpoint_closes_over_is_refused(
 ):
     with protect():
         shift = x.requires_grad_().exp()
-        out = checkpoint(
-            lambda h: (h + shift.detach()).sin(), model(x), use_reentrant=reentrant
-        )
+        out = checkpoint(lambda h: (h + shift.detach()).sin(), model(x), use_reentrant=reentrant)
         shift += 1
         with pytest.raises(InplaceError, match="recomputes a checkpoint"):
             (out + shift).sum().backward()
@@ -146,9 +134,7 @@ def test_nested_and_selective_checkpoints_run_unharmed(extension, model, x, guar
         return safe_ops.relu(norm(model[1](hidden))).tanh()
 
     def outer(hidden):
-        return checkpoint(
-            inner, model[0](hidden), use_reentrant=False, context_fn=contexts
-        ).exp()
+        return checkpoint(inner, model[0](hidden), use_reentrant=False, context_fn=contexts).exp()
 
     wanted = gradients(model[2](inner(model[0](x)).exp()).sum(), model)
     with guard():
@@ -157,23 +143,17 @@ def test_nested_and_selective_checkpoints_run_unharmed(extension, model, x, guar
 
 
 @each_checkpoint
-def test_diagnose_sees_into_a_checkpoint_but_allows_a_write_to_its_output(
-    extension, x, reentrant
-):
+def test_diagnose_sees_into_a_checkpoint_but_allows_a_write_to_its_output(extension, x, reentrant):
     x.requires_grad_()
     with diagnose():
         checkpoint(torch.exp, x, use_reentrant=reentrant).add_(1).sum().backward()
         assert_same(x.grad, x.detach().exp())
         with pytest.raises(InplaceError) as caught:
-            checkpoint(
-                lambda h: h.exp().add_(1).sin(), x, use_reentrant=reentrant
-            ).sum().backward()
+            checkpoint(lambda h: h.exp().add_(1).sin(), x, use_reentrant=reentrant).sum().backward()
     assert "add_(1).sin()" in caught.value.written_at.line
 
 
-@pytest.mark.parametrize(
-    "name", ["residual_add", "through_data", "input_batch", "fused_optimizer"]
-)
+@pytest.mark.parametrize("name", ["residual_add", "through_data", "input_batch", "fused_optimizer"])
 @pytest.mark.parametrize("order", [1, -1], ids=["inside", "outside"])
 def test_save_on_cpu_in_either_order(extension, name, order):
     def run_under(guard):
@@ -216,9 +196,7 @@ def test_one_decorated_function_on_many_threads(extension):
     @protect
     def work():
         for _ in range(200):
-            results.append(
-                torch.autograd.grad(weight.sin().exp().mul_(2).sum(), weight)[0].sum()
-            )
+            results.append(torch.autograd.grad(weight.sin().exp().mul_(2).sum(), weight)[0].sum())
 
     threads = [threading.Thread(target=work) for _ in range(4)]
     for thread in threads:

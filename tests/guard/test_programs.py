@@ -38,10 +38,7 @@ WRITES = [
     lambda a, b: torch.neg(b.detach().clone(), out=a.detach()),
     lambda a, b: torch._foreach_add_([a.detach(), b.detach()], 0.25),
 ]
-UNSEEN_WRITES = [
-    lambda a, b: a.data.mul_(0.5),
-    lambda a, b: a.detach().numpy().__iadd__(1),
-]
+UNSEEN_WRITES = [lambda a, b: a.data.mul_(0.5), lambda a, b: a.detach().numpy().__iadd__(1)]
 
 
 def programs(writes):
@@ -64,12 +61,8 @@ def run(program):
     pool, results = [*leaves, leaves[0] * leaves[1]], []
 
     def backward(tensors):
-        loss = sum(
-            (tensor * (i + 1)).sum() for i, tensor in enumerate([leaves[0], *tensors])
-        )
-        results.append(
-            torch.autograd.grad(loss, leaves, retain_graph=True, materialize_grads=True)
-        )
+        loss = sum((tensor * (i + 1)).sum() for i, tensor in enumerate([leaves[0], *tensors]))
+        results.append(torch.autograd.grad(loss, leaves, retain_graph=True, materialize_grads=True))
 
     for (action, function), i, j in program:
         a, b = pool[-1 - i % len(pool)], pool[-1 - j % len(pool)]

@@ -1,4 +1,5 @@
 import gc
+import linecache
 import threading
 import warnings
 
@@ -14,9 +15,7 @@ from ..harness import HAS_BARRIER, STOCK_ERROR, assert_same, copy_all
 from . import writers
 from .writers import CASES
 
-needs_barrier = pytest.mark.skipif(
-    not HAS_BARRIER, reason="torch has no write barrier before 2.13"
-)
+needs_barrier = pytest.mark.skipif(not HAS_BARRIER, reason="torch has no write barrier before 2.13")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -44,10 +43,7 @@ def test_covers_every_writer(extension, name, patched):
     stale = [w for w in caught if w.category is StaleParameterWarning]
     assert len(stale) == (case.kind == "parameter")
     if stale and extension and HAS_BARRIER:
-        assert (stale[0].filename, stale[0].lineno) == (
-            writers.__file__,
-            case.line("# writes"),
-        )
+        assert (stale[0].filename, stale[0].lineno) == (writers.__file__, case.line("# writes"))
 
 
 def test_write_and_backward_may_follow_the_block_on_other_threads(extension):
@@ -64,11 +60,7 @@ def test_write_and_backward_may_follow_the_block_on_other_threads(extension):
 def test_writer_keeps_its_address_and_its_views(extension):
     with protect():
         y = torch.zeros(3, requires_grad=True).exp()
-        address, array, exported = (
-            y.data_ptr(),
-            y.detach().numpy(),
-            torch.from_dlpack(y.detach()),
-        )
+        address, array, exported = (y.data_ptr(), y.detach().numpy(), torch.from_dlpack(y.detach()))
         y.add_(1)
     assert y.data_ptr() == address
     assert array.tolist() == exported.tolist() == [2, 2, 2]
@@ -94,9 +86,7 @@ def test_backward_that_overwrites_its_saved_tensor_can_run_again(extension):
     x = torch.ones(1, requires_grad=True)
     with protect():
         y = Doubling.apply(x)
-    assert [
-        torch.autograd.grad(y, x, retain_graph=True)[0].item() for _ in range(3)
-    ] == [2] * 3
+    assert [torch.autograd.grad(y, x, retain_graph=True)[0].item() for _ in range(3)] == [2] * 3
 
 
 def test_unseen_write_with_a_version_bump_is_right_or_refused(extension):
@@ -138,9 +128,7 @@ def test_op_that_fills_a_tensor_after_saving_it(extension, guard, inplace):
 
 @needs_barrier
 def test_copies_only_what_is_overwritten_while_needed():
-    model = nn.Sequential(
-        nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2)
-    )
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2))
     optimizer = torch.optim.Adam(model.parameters())
     with protect() as guard:
         for _ in range(3):
@@ -226,13 +214,9 @@ def test_stale_parameter_warns_once_per_line_with_sound_advice(extension, layer)
     with pytest.warns(StaleParameterWarning) as caught:
         stale_loop(protect(), layer(2, 2))
     (warning,) = caught
-    assert "backward(inputs=...)" in str(warning.message) and "detach()" in str(
-        warning.message
-    )
+    assert "backward(inputs=...)" in str(warning.message) and "detach()" in str(warning.message)
     if extension and HAS_BARRIER:
-        assert (
-            open(__file__).readlines()[warning.lineno - 1].strip() == "optimizer.step()"
-        )
+        assert linecache.getline(__file__, warning.lineno).strip() == "optimizer.step()"
 
 
 @pytest.mark.filterwarnings("error")

@@ -25,9 +25,7 @@ class Case(NamedTuple):
 
     def run(self):
         torch.manual_seed(0)
-        net = nn.Sequential(
-            nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 4)
-        ).double()
+        net = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Linear(6, 4)).double()
         loss = self.program(net, torch.randn(5, 4, dtype=torch.float64))
         return torch.autograd.grad(loss, list(net.parameters()), materialize_grads=True)
 

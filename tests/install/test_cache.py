@@ -73,19 +73,14 @@ def test_torch_upgrade_or_damaged_library_builds_again(cache, tmp_path):
     (library,) = cache.glob("cpu-*.so")
     library.write_text("not a library")
     upgraded = f"import torch; torch.version.git_version = 'newer'; {ASK}"
-    assert [python(code=code, CXX=compiler).stdout for code in (ASK, upgraded)] == [
-        "cpp\n"
-    ] * 2
+    assert [python(code=code, CXX=compiler).stdout for code in (ASK, upgraded)] == ["cpp\n"] * 2
     assert log.read_text().count("link") == 3
 
 
 def test_cache_that_cannot_be_written_gives_way_to_a_private_folder(cache, tmp_path):
     compiler, _ = stand_in_compiler(tmp_path)
     # Unlike a mode bit, this stops root too.
-    assert (
-        python(code=ASK, CXX=compiler, SAFE_OPS_CACHE_DIR="/proc/safe_ops").stdout
-        == "cpp\n"
-    )
+    assert python(code=ASK, CXX=compiler, SAFE_OPS_CACHE_DIR="/proc/safe_ops").stdout == "cpp\n"
     (spare,) = tmp_path.glob("safe_ops-*")
     spare.chmod(0o777)
     run = python(code=ASK, CXX=compiler, SAFE_OPS_CACHE_DIR="/proc/safe_ops")
@@ -96,15 +91,11 @@ def test_cache_that_cannot_be_written_gives_way_to_a_private_folder(cache, tmp_p
     ("variables", "cause"),
     [(NO_COMPILER, "no C++ compiler was found"), ({"CXX": "false"}, "false failed")],
 )
-def test_no_working_compiler_gives_one_warning_then_plain_pytorch(
-    cache, variables, cause
-):
+def test_no_working_compiler_gives_one_warning_then_plain_pytorch(cache, variables, cause):
     run = python(code=TRAIN, **variables)
     assert run.stdout == "torch [0.0, 2.0]\n"
     assert run.stderr.count("RuntimeWarning") == 1 and cause in run.stderr
-    assert (
-        cause in python(code=ASK, status=1, SAFE_OPS_BACKEND="cpp", **variables).stderr
-    )
+    assert cause in python(code=ASK, status=1, SAFE_OPS_BACKEND="cpp", **variables).stderr
     assert cause in python("-m", "safe_ops", "build", status=1, **variables).stderr
 
 

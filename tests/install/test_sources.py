@@ -24,9 +24,7 @@ def project(tmp_path):
     """A copy, since building leaves files behind."""
     copy = tmp_path / "project"
     for folder in ("safe_ops", "csrc"):
-        shutil.copytree(
-            ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__")
-        )
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
     return copy
@@ -52,12 +50,7 @@ def install(source, folder, *options, **variables):
 def check(site, **variables):
     before = sorted(site.rglob("*"))
     run = python(
-        site,
-        code=CHECK,
-        cwd=site.parent,
-        PYTHONPATH=site,
-        PYTHONDONTWRITEBYTECODE=1,
-        **variables,
+        site, code=CHECK, cwd=site.parent, PYTHONPATH=site, PYTHONDONTWRITEBYTECODE=1, **variables
     )
     assert sorted(site.rglob("*")) == before  # So a read-only install works as well.
     return run
@@ -69,9 +62,7 @@ def test_wheel_built_without_torch_compiles_on_first_use(project, tmp_path):
     assert "safe_ops/py.typed" in zipfile.ZipFile(wheel).namelist()
     site, cache = install(wheel, tmp_path), tmp_path / "a $cache's name"
     assert check(site, SAFE_OPS_CACHE_DIR=cache).stderr.count("compiling") == 1
-    assert (
-        "compiling" not in check(site, SAFE_OPS_CACHE_DIR=cache, **NO_COMPILER).stderr
-    )
+    assert "compiling" not in check(site, SAFE_OPS_CACHE_DIR=cache, **NO_COMPILER).stderr
 
 
 @pytest.mark.parametrize("kind", ["folder", "git", "sdist"])
@@ -80,9 +71,7 @@ def test_other_sources(project, tmp_path, kind):
     if kind == "git":
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
-            subprocess.run(
-                ["git", *command], cwd=project, check=True, capture_output=True
-            )
+            subprocess.run(["git", *command], cwd=project, check=True, capture_output=True)
         source = f"git+{project.as_uri()}"
     if kind == "sdist":
         python("-m", "build", "--sdist", project, PYTHONPATH=None)

@@ -22,15 +22,8 @@ from .networks import Network, images
 def ways():
     """Prepares a stock network, and gives the context to run it in."""
     yield safe_ops.convert, contextlib.nullcontext
-    yield (
-        lambda model: setattr(model, "relu", safe_ops.SafeReLU()),
-        contextlib.nullcontext,
-    )
-    for context in (
-        safe_ops.patch,
-        lambda: safe_ops.patch(ops="all"),
-        safe_ops.protect,
-    ):
+    yield (lambda model: setattr(model, "relu", safe_ops.SafeReLU()), contextlib.nullcontext)
+    for context in (safe_ops.patch, lambda: safe_ops.patch(ops="all"), safe_ops.protect):
         yield lambda model: None, context
     yield safe_ops.convert, safe_ops.diagnose
 
@@ -83,8 +76,7 @@ def check_dtensor(mesh):
         ):
             with context():
                 got, wanted = (
-                    torch.autograd.grad(function(t).square().sum(), t)[0]
-                    for t in (sharded, x)
+                    torch.autograd.grad(function(t).square().sum(), t)[0] for t in (sharded, x)
                 )
             assert_close(got.full_tensor(), wanted)
 

@@ -10,10 +10,7 @@ class Network(nn.Module):
     def __init__(self):
         super().__init__()
         self.overwrite = False
-        self.conv, self.frozen = (
-            nn.Conv2d(3, 4, 1),
-            nn.Conv2d(4, 4, 1).requires_grad_(False),
-        )
+        self.conv, self.frozen = (nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1).requires_grad_(False))
         self.norm = nn.BatchNorm2d(4).requires_grad_(False).eval()
         self.relu, self.leaky, self.clamp = nn.ReLU(True), nn.LeakyReLU(0.2), nn.ReLU6()
         self.pool, self.average = nn.MaxPool2d(2), nn.AvgPool2d(2, 1)
@@ -36,9 +33,7 @@ def loss_of(model, out):
 
 def step(model, run, x):
     out = run(x)
-    return out.detach().clone(), torch.autograd.grad(
-        loss_of(model, out), model.conv.weight
-    )
+    return out.detach().clone(), torch.autograd.grad(loss_of(model, out), model.conv.weight)
 
 
 class EveryOp(nn.Module):

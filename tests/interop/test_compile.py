@@ -39,9 +39,7 @@ def test_new_sizes_need_no_new_graph():
     compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
     for shape in [(3, 10), (7, 33), (20, 11)]:
         x = torch.randn(shape, requires_grad=True)
-        assert_close(
-            *(torch.autograd.grad(f(x).sum(), x) for f in (compiled, function))
-        )
+        assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (compiled, function)))
     assert counter.frame_count == 1
 
 
@@ -89,19 +87,14 @@ def test_inductor_runs_all_the_ops_together():
 def test_in_place_op_writes_to_the_regions_input():
     x = torch.randn(9, requires_grad=True)
     y = x.clone()
-    assert (
-        torch.compile(safe_ops.SafeReLU(True), backend="aot_eager", fullgraph=True)(y)
-        is y
-    )
+    assert torch.compile(safe_ops.SafeReLU(True), backend="aot_eager", fullgraph=True)(y) is y
     assert_close(y, x.relu())
     assert_close(torch.autograd.grad(y.add_(1).sum(), x)[0], (x > 0).float())
 
 
 def test_patching_after_a_compile_takes_effect(extension):
     x = torch.randn(9, requires_grad=True)
-    module = torch.compile(
-        nn.Sequential(nn.ReLU()), backend="aot_eager", fullgraph=True
-    )
+    module = torch.compile(nn.Sequential(nn.ReLU()), backend="aot_eager", fullgraph=True)
 
     def overwritten(function):
         return torch.autograd.grad(function(x).add_(1).sum(), x)[0]
@@ -121,12 +114,8 @@ def test_compiled_training_layers_under_the_whole_patch(extension):
     def train():
         torch.compiler.reset()
         torch.manual_seed(0)
-        model = nn.Sequential(
-            nn.BatchNorm2d(3), nn.Dropout(), nn.MaxPool2d(2), nn.Threshold(0, 1)
-        )
-        torch.compile(model, backend="aot_eager", fullgraph=True)(
-            images()
-        ).sum().backward()
+        model = nn.Sequential(nn.BatchNorm2d(3), nn.Dropout(), nn.MaxPool2d(2), nn.Threshold(0, 1))
+        torch.compile(model, backend="aot_eager", fullgraph=True)(images()).sum().backward()
         return model.state_dict(), model[0].weight.grad
 
     wanted = train()
@@ -149,13 +138,10 @@ def test_patch_stays_out_of_the_disk_cache(tmp_path):
         print(counters["aot_autograd"]["autograd_cache_hit"])
     """
     hits = [
-        python(s, code=code, TORCHINDUCTOR_CACHE_DIR=tmp_path).stdout
-        for s in ("patched", "stock")
+        python(s, code=code, TORCHINDUCTOR_CACHE_DIR=tmp_path).stdout for s in ("patched", "stock")
     ]
     assert hits == ["0\n", "1\n"]
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert not [
-        path
-        for path in files
-        if b"safe_ops::" in (b := path.read_bytes()) or b"ops.safe_ops" in b
+        path for path in files if b"safe_ops::" in (b := path.read_bytes()) or b"ops.safe_ops" in b
     ]

@@ -10,9 +10,7 @@ import safe_ops
 from ..harness import python
 from .networks import EveryOp, Network, images
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore::FutureWarning"
-)
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
 def _export(strict):
@@ -81,9 +79,7 @@ def test_every_op(extension, tmp_path):
 
 def test_fx_keeps_a_converted_models_keys_mode_and_hooks():
     model, calls = safe_ops.convert(nn.Sequential(Network()).train()), []
-    model[0].norm.register_forward_hook(
-        lambda _, inputs, out: calls.append(1) or out + 1
-    )
+    model[0].norm.register_forward_hook(lambda _, inputs, out: calls.append(1) or out + 1)
     traced, x = torch.fx.symbolic_trace(model), images()
     assert set(traced.state_dict()) == set(model.state_dict())
     assert type(model[0].norm).__name__ == "SafeBatchNorm2d"

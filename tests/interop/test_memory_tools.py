@@ -14,9 +14,7 @@ OFFLOADS = {
     "none": contextlib.nullcontext,
     "save_on_cpu": save_on_cpu,
     # As pin_memory=True does on a GPU, this makes the recomputation change its layout.
-    "made_contiguous": lambda: saved_tensors_hooks(
-        lambda t: t.detach().contiguous(), lambda t: t
-    ),
+    "made_contiguous": lambda: saved_tensors_hooks(lambda t: t.detach().contiguous(), lambda t: t),
 }
 
 
@@ -26,11 +24,7 @@ def test_checkpoint_and_offloading_on_channels_last_input(pair, reentrant, offlo
     def run(model):
         x = images().to(memory_format=torch.channels_last).requires_grad_()
         with OFFLOADS[offload]():
-            out = (
-                model(x)
-                if reentrant is None
-                else checkpoint(model, x, use_reentrant=reentrant)
-            )
+            out = model(x) if reentrant is None else checkpoint(model, x, use_reentrant=reentrant)
         loss_of(model, out).backward()
         return x.grad, model.conv.weight.grad
 
@@ -39,9 +33,7 @@ def test_checkpoint_and_offloading_on_channels_last_input(pair, reentrant, offlo
 
 def test_compiled_mask_recomputed_in_another_layout():
     torch.compiler.reset()
-    compiled = torch.compile(
-        lambda t: safe_ops.relu(t), backend="aot_eager", dynamic=False
-    )
+    compiled = torch.compile(lambda t: safe_ops.relu(t), backend="aot_eager", dynamic=False)
     x = images().to(memory_format=torch.channels_last).requires_grad_()
     with OFFLOADS["made_contiguous"]():
         out = checkpoint(compiled, x, use_reentrant=False)

@@ -39,9 +39,7 @@ class Slopes(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         x = torch.tensor([-1.0, 1.0], requires_grad=True)
-        return torch.autograd.grad(
-            (safe_ops.relu(x).add_(1) + x.relu().add_(1)).sum(), x
-        )[0]
+        return torch.autograd.grad((safe_ops.relu(x).add_(1) + x.relu().add_(1)).sum(), x)[0]
 
 
 def patch_worker(worker_id):

@@ -13,9 +13,7 @@ from .networks import images, loss_of
 
 def _dual(function, x):
     with forward_ad.dual_level():
-        return forward_ad.unpack_dual(
-            function(forward_ad.make_dual(x, x.cos()))
-        ).tangent
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
 
 
 TRANSFORMS = {
@@ -33,9 +31,7 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_network_under_a_transform(pair, name):
-    assert_close(
-        *pair(lambda model: TRANSFORMS[name](model, images(1, 4)), overwrite=False)
-    )
+    assert_close(*pair(lambda model: TRANSFORMS[name](model, images(1, 4)), overwrite=False))
 
 
 @each_op(without=["dropout"])
@@ -43,32 +39,24 @@ def test_every_op_under_every_transform(op):
     x = torch.randn(2, 9)
     operands = op.operands(x)
     for transform in TRANSFORMS.values():
-        assert_close(
-            *(transform(lambda t, f=f: f(t, *operands), x) for f in (op, op.stock))
-        )
+        assert_close(*(transform(lambda t, f=f: f(t, *operands), x) for f in (op, op.stock)))
 
 
 def test_straight_through_gradient_passes_an_infinite_logit():
     x = torch.tensor([-torch.inf, 1.0])
-    value, slope = func.jvp(
-        lambda t: safe_ops.scatter_onehot(t, hard=True), (x,), (torch.ones(2),)
-    )
+    value, slope = func.jvp(lambda t: safe_ops.scatter_onehot(t, hard=True), (x,), (torch.ones(2),))
     assert (value.tolist(), slope.tolist()) == ([0, 1], [1, 1])
 
 
 def _vmapped_backward(function, x):
     out = function(x.requires_grad_())
     seeds = torch.randn(3, *out.shape)
-    return func.vmap(lambda seed: torch.autograd.grad(out, x, seed, retain_graph=True))(
-        seeds
-    )
+    return func.vmap(lambda seed: torch.autograd.grad(out, x, seed, retain_graph=True))(seeds)
 
 
 def _dual_gradient(function, x):
     out = function(x.requires_grad_())
-    return _dual(
-        lambda seed: torch.autograd.grad(out, x, seed)[0], torch.randn_like(out)
-    )
+    return _dual(lambda seed: torch.autograd.grad(out, x, seed)[0], torch.randn_like(out))
 
 
 @pytest.mark.parametrize(
@@ -97,6 +85,4 @@ def test_gradient_penalty(pair):
 def test_compiled_transform_takes_the_stock_op():
     x = torch.randn(9)
     gradient = func.grad(lambda t: safe_ops.relu(t).sum())
-    assert_close(
-        torch.compile(gradient, backend="aot_eager", fullgraph=True)(x), (x > 0).float()
-    )
+    assert_close(torch.compile(gradient, backend="aot_eager", fullgraph=True)(x), (x > 0).float())

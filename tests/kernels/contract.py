@@ -35,9 +35,7 @@ def compare_map(kernels, formula, x, other=None, repeat=1, skew=0, inplace=False
 
 class Contract:
     @each_type
-    @pytest.mark.parametrize(
-        "formula", range(len(FORMULAS)), ids=[f.name for f in FORMULAS]
-    )
+    @pytest.mark.parametrize("formula", range(len(FORMULAS)), ids=[f.name for f in FORMULAS])
     def test_map_with_tails_unaligned_starts_and_nan(self, kernels, formula, dtype):
         for count, skew, inplace in [
             *[(count, 0, False) for count in (1, 8, 63, 64, 2048, 4213)],
@@ -45,24 +43,12 @@ class Contract:
             (1031, 3, True),
             (200, 0, True),
         ]:
-            other = (
-                skewed(values(count, dtype=dtype), skew)
-                if formula == ADD_RELU
-                else None
-            )
-            compare_map(
-                kernels, formula, values(count, dtype=dtype), other, 1, skew, inplace
-            )
+            other = skewed(values(count, dtype=dtype), skew) if formula == ADD_RELU else None
+            compare_map(kernels, formula, values(count, dtype=dtype), other, 1, skew, inplace)
 
     @each_type
     def test_map_broadcasts_its_second_operand(self, kernels, dtype):
-        for outer, period, repeat in [
-            (50, 3, 1),
-            (4, 128, 1),
-            (5, 100, 1),
-            (3, 5, 49),
-            (1, 1, 77),
-        ]:
+        for outer, period, repeat in [(50, 3, 1), (4, 128, 1), (5, 100, 1), (3, 5, 49), (1, 1, 77)]:
             x = values(outer * period * repeat, dtype=dtype)
             compare_map(kernels, ADD_RELU, x, values(period, dtype=dtype), repeat)
 
@@ -83,9 +69,7 @@ class Contract:
             flags = skewed(torch.rand(count) < 0.5, skew)
             mask = torch.full(((count + 7) // 8,), 255, dtype=torch.uint8)
             kernels.pack(flags, invert, mask)
-            wanted = sum(
-                1 << i for i, flag in enumerate(flags.tolist()) if flag != invert
-            )
+            wanted = sum(1 << i for i, flag in enumerate(flags.tolist()) if flag != invert)
             assert int.from_bytes(bytes(mask.tolist()), "little") == wanted
 
     @each_type
@@ -100,10 +84,7 @@ class Contract:
 
     @each_type
     def test_put_passes_over_an_index_out_of_range(self, kernels, dtype):
-        out, index = (
-            torch.zeros(2, 4, 3, dtype=dtype),
-            torch.tensor([[0, 3, 4], [-1, 2**40, 1]]),
-        )
+        out, index = (torch.zeros(2, 4, 3, dtype=dtype), torch.tensor([[0, 3, 4], [-1, 2**40, 1]]))
         kernels.put(out, index, 1.0)
         assert out.nonzero().tolist() == [[0, 0, 0], [0, 3, 1], [1, 1, 2]]
         assert out.sum() == 3
@@ -128,11 +109,7 @@ class Contract:
         ]:
             x = values(*shape, dtype=dtype).round()
             x[0, :2] = -torch.inf
-            size = (
-                F.max_pool2d(x.permute(0, 3, 1, 2), *window, True)
-                .permute(0, 2, 3, 1)
-                .shape
-            )
+            size = F.max_pool2d(x.permute(0, 3, 1, 2), *window, True).permute(0, 2, 3, 1).shape
             grad = torch.randint(-4, 4, size).to(dtype)
             results = []
             for implementation in (kernels, reference):
@@ -149,7 +126,5 @@ class Contract:
     def test_unpool_passes_over_a_place_outside_the_input(self, kernels):
         places = torch.tensor([0, 255, 9, 8], dtype=torch.uint8).view(1, 2, 2, 1)
         out = torch.ones(1, 2, 2, 1)
-        kernels.unpool(
-            torch.ones_like(out), places, ((3, 3), (1, 1), (1, 1), (1, 1)), out
-        )
+        kernels.unpool(torch.ones_like(out), places, ((3, 3), (1, 1), (1, 1), (1, 1)), out)
         assert not out.any()

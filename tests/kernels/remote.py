@@ -35,25 +35,13 @@ def _plan(target):
         return ["g++", *flags, *SANITIZE], []
     if target == "avx512":
         portable = [flag for flag in flags if flag not in ISA_FLAGS[target]]
-        return [
-            "g++",
-            *portable,
-            "-O1",
-            "-fsanitize=address",
-            f"-I{HERE / 'emulated'}",
-        ], []
+        return ["g++", *portable, "-O1", "-fsanitize=address", f"-I{HERE / 'emulated'}"], []
     family = _FAMILY[target]
-    return [f"{family}-linux-gnu-g++", *flags, "-static"], [
-        f"qemu-{family}",
-        "-cpu",
-        "max",
-    ]
+    return [f"{family}-linux-gnu-g++", *flags, "-static"], [f"qemu-{family}", "-cpu", "max"]
 
 
 def _build(command):
-    files = [
-        p for p in [*SOURCES.rglob("*"), *HERE.rglob("*")] if p.suffix in (".h", ".cpp")
-    ]
+    files = [p for p in [*SOURCES.rglob("*"), *HERE.rglob("*")] if p.suffix in (".h", ".cpp")]
     contents = b"".join(path.read_bytes() for path in sorted(files))
     digest = hashlib.sha256(contents + repr(command).encode()).hexdigest()[:16]
     driver = ROOT / "build" / "drivers" / digest
@@ -86,15 +74,9 @@ class Remote:
         buffers = {}
         for place, tensor in enumerate(tensors):
             if tensor is not None:
-                buffers.setdefault(id(tensor), (tensor, []))[1].append(
-                    len(head) + 8 * place
-                )
+                buffers.setdefault(id(tensor), (tensor, []))[1].append(len(head) + 8 * place)
         head += bytes(8 * len(tensors))
-        message = [
-            struct.pack("2q", kernel, len(head)),
-            head,
-            struct.pack("q", len(buffers)),
-        ]
+        message = [struct.pack("2q", kernel, len(head)), head, struct.pack("q", len(buffers))]
         for tensor, offsets in buffers.values():
             message += [
                 struct.pack("2q", tensor.data_ptr() % 64, tensor.nbytes),
@@ -104,9 +86,7 @@ class Remote:
         self.process.stdin.write(b"".join(message))
         self.process.stdin.flush()
         for tensor, _ in buffers.values():
-            received = self.process.stdout.readinto(
-                tensor.view(-1).view(torch.uint8).numpy()
-            )
+            received = self.process.stdout.readinto(tensor.view(-1).view(torch.uint8).numpy())
             assert received == tensor.nbytes, f"the {self.target} driver died"
 
     def map(self, formula, a, b, x, other, repeat, out, mask):
@@ -120,27 +100,16 @@ class Remote:
     def argmax(self, x, index):
         parts = max(1, x.size(1) // 8)
         scratch = index.new_zeros(index.numel() * parts)
-        self._call(
-            2, "i4qd", (_TYPES[x.dtype], *x.shape, parts, 0), [x, None, index, scratch]
-        )
+        self._call(2, "i4qd", (_TYPES[x.dtype], *x.shape, parts, 0), [x, None, index, scratch])
 
     def put(self, out, index, value):
-        self._call(
-            3,
-            "i4qd",
-            (_TYPES[out.dtype], *out.shape, 1, value),
-            [None, out, index, None],
-        )
+        self._call(3, "i4qd", (_TYPES[out.dtype], *out.shape, 1, value), [None, out, index, None])
 
     def _pool(self, kernel, large, small, window, relu, tensors):
         axes = [
             number
             for d in (0, 1)
-            for number in (
-                large.size(d + 1),
-                small.size(d + 1),
-                *(pair[d] for pair in window),
-            )
+            for number in (large.size(d + 1), small.size(d + 1), *(pair[d] for pair in window))
         ]
         fields = _TYPES[large.dtype], relu, large.size(0), large.size(3), *axes
         self._call(kernel, "i15q", fields, tensors)

@@ -19,16 +19,8 @@ class TestLoops(Contract):
 
 
 def test_choice_honours_aten_cpu_capability():
-    assert (
-        "cpp with plain"
-        in python("-m", "safe_ops", ATEN_CPU_CAPABILITY="default").stdout
-    )
+    assert "cpp with plain" in python("-m", "safe_ops", ATEN_CPU_CAPABILITY="default").stdout
     if platform.machine() == "x86_64":
-        assert (
-            "cpp with avx2"
-            in python("-m", "safe_ops", ATEN_CPU_CAPABILITY="avx2").stdout
-        )
+        assert "cpp with avx2" in python("-m", "safe_ops", ATEN_CPU_CAPABILITY="avx2").stdout
     else:
-        assert (
-            "cpp with neon" in python("-m", "safe_ops", ATEN_CPU_CAPABILITY=None).stdout
-        )
+        assert "cpp with neon" in python("-m", "safe_ops", ATEN_CPU_CAPABILITY=None).stdout

@@ -11,9 +11,7 @@ from ..harness import assert_same
 
 
 def network():
-    features = nn.Sequential(
-        nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2)
-    )
+    features = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2))
     return nn.Sequential(features, nn.Flatten(), nn.Dropout(), nn.Linear(36, 2))
 
 
@@ -29,12 +27,7 @@ def test_keeps_parameters_keys_hooks_mode_and_sharing():
     before = classes(model), list(model.parameters()), list(model.state_dict())
 
     assert convert(convert(model)) is model
-    assert classes(model)[2:6] == [
-        "SafeConv2d",
-        "SafeBatchNorm2d",
-        "SafeReLU",
-        "SafeMaxPool2d",
-    ]
+    assert classes(model)[2:6] == ["SafeConv2d", "SafeBatchNorm2d", "SafeReLU", "SafeMaxPool2d"]
     assert all(a is b for a, b in zip(model.parameters(), before[1], strict=True))
     assert list(model.state_dict()) == before[2]
     assert model.again is model[0][2] and model.training and not model[0][1].training
@@ -61,17 +54,12 @@ def test_leaves_subclasses_and_the_users_own_choices():
 )
 def test_excludes_by_name_or_class(exclude, converted):
     assert (
-        sum(
-            name.startswith("Safe")
-            for name in classes(convert(network(), exclude=exclude))
-        )
+        sum(name.startswith("Safe") for name in classes(convert(network(), exclude=exclude)))
         == converted
     )
 
 
-@pytest.mark.parametrize(
-    ("exclude", "error"), [(["0", "typo"], ValueError), ([3], TypeError)]
-)
+@pytest.mark.parametrize(("exclude", "error"), [(["0", "typo"], ValueError), ([3], TypeError)])
 def test_bad_exclusion_changes_nothing(exclude, error):
     model = network()
     with pytest.raises(error, match="exclude"):
@@ -103,9 +91,7 @@ def test_revert_lets_quantisation_fuse_modules():
 def report_of(capsys, model, *inputs):
     memory_report(model, *inputs)
     rows = [line.rsplit(None, 3) for line in capsys.readouterr().out.splitlines()[1:]]
-    return {
-        name: [float(cell.replace(",", "")) for cell in cells] for name, *cells in rows
-    }
+    return {name: [float(cell.replace(",", "")) for cell in cells] for name, *cells in rows}
 
 
 def test_report_has_a_column_for_each_way(capsys):
@@ -133,9 +119,7 @@ def test_report_leaves_everything_as_it_was(capsys):
     model.train()
 
     def state():
-        return copy.deepcopy(
-            [model.state_dict(), table.state_dict(), x, torch.get_rng_state()]
-        )
+        return copy.deepcopy([model.state_dict(), table.state_dict(), x, torch.get_rng_state()])
 
     before, kinds, buffers = state(), classes(model), list(model.buffers())
     memory_report(model, x)

@@ -33,10 +33,7 @@ LAYERS = {
     "conv1d": (lambda: frozen(nn.Conv1d(4, 2, 3, dilation=2)), 1),
     "conv2d": (lambda: frozen(nn.Conv2d(4, 2, 3, 2, 1, groups=2), bias=True), 2),
     "conv2d_same": (lambda: frozen(nn.Conv2d(4, 2, 2, padding="same")), 2),
-    "conv2d_reflect": (
-        lambda: frozen(nn.Conv2d(4, 2, 3, padding=1, padding_mode="reflect")),
-        2,
-    ),
+    "conv2d_reflect": (lambda: frozen(nn.Conv2d(4, 2, 3, padding=1, padding_mode="reflect")), 2),
     "conv3d": (lambda: frozen(nn.Conv3d(4, 2, 2)), 3),
     "conv_transpose2d": (lambda: frozen(nn.ConvTranspose2d(4, 2, 3, 2)), 2),
     "batch_norm1d": (lambda: frozen(nn.BatchNorm1d(4)), 1),
@@ -67,9 +64,7 @@ def lean(request, backend):
 def poisoned_stand_ins(monkeypatch):
     """Unwritten memory holds NaN, so that a backward that read it would show."""
     empty = torch.empty_strided
-    monkeypatch.setattr(
-        torch, "empty_strided", lambda *a, **k: empty(*a, **k).fill_(torch.nan)
-    )
+    monkeypatch.setattr(torch, "empty_strided", lambda *a, **k: empty(*a, **k).fill_(torch.nan))
 
 
 def sample(name):
@@ -87,9 +82,7 @@ def derivatives(layer, x, overwrite):
         hidden.detach().fill_(7)
     scale = torch.randint_like(out, 1, 4).requires_grad_()
     first = torch.autograd.grad(out, inputs, scale, create_graph=True)
-    second = torch.autograd.grad(
-        first[0].square().sum(), [scale, *inputs], allow_unused=True
-    )
+    second = torch.autograd.grad(first[0].square().sum(), [scale, *inputs], allow_unused=True)
     return out, first, second
 
 
@@ -114,23 +107,16 @@ def test_values_and_two_derivatives_equal_stocks(lean, poisoned_stand_ins, name)
         assert got[1][0].is_contiguous() == wanted[1][0].is_contiguous()
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in LAYERS if (name, DEVICE) != ("dropout", "cuda")]
-)
+@pytest.mark.parametrize("name", [name for name in LAYERS if (name, DEVICE) != ("dropout", "cuda")])
 @pytest.mark.filterwarnings("ignore:Using padding")
 def test_keeps_at_most_a_few_bits_per_element(lean, name):
     layer, x = sample(name)
     state = sum(tensor.nbytes for tensor in layer.state_dict().values())
     with lean(layer) as ours:
-        assert (
-            saved_bytes(lambda: ours(x.requires_grad_()))[1] - state
-            <= x.numel() / 4 + 8
-        )
+        assert saved_bytes(lambda: ours(x.requires_grad_()))[1] - state <= x.numel() / 4 + 8
 
 
-@pytest.mark.parametrize(
-    "name", ["conv2d", "batch_norm2d", "reflection_pad2d", "max_pool2d"]
-)
+@pytest.mark.parametrize("name", ["conv2d", "batch_norm2d", "reflection_pad2d", "max_pool2d"])
 def test_under_autocast(lean, name):
     layer, x = sample(name)
     x.requires_grad_()
@@ -139,16 +125,12 @@ def test_under_autocast(lean, name):
         with lean(layer) as ours:
             got = ours(x.bfloat16())
     assert_same(got, wanted)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(y.sum(), x) for y in (got, wanted))
-    )
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, wanted)))
 
 
 @pytest.mark.parametrize("name", ["conv2d", "batch_norm2d"])
 @pytest.mark.parametrize(
-    "change",
-    [lambda m: m.requires_grad_(), lambda m: m.train()],
-    ids=["unfrozen", "training"],
+    "change", [lambda m: m.requires_grad_(), lambda m: m.train()], ids=["unfrozen", "training"]
 )
 def test_decides_on_each_call(lean, poisoned_stand_ins, name, change):
     layer, x = sample(name)
@@ -187,10 +169,7 @@ def test_bad_argument_gets_stocks_error(lean, layer):
 
 
 def test_indices_are_still_returned(lean):
-    layer, x = (
-        nn.MaxPool2d(2, return_indices=True),
-        torch.randn(1, 2, 4, 4, requires_grad=True),
-    )
+    layer, x = (nn.MaxPool2d(2, return_indices=True), torch.randn(1, 2, 4, 4, requires_grad=True))
     wanted = layer(x)
     with lean(layer) as ours:
         assert_same(ours(x), wanted)

@@ -13,13 +13,8 @@ from ..interop.networks import EveryOp, Network, images
 @pytest.mark.parametrize("dynamo", [True, False])
 @pytest.mark.parametrize("way", ["modules", "convert", "patch"])
 def test_onnx_graph_holds_standard_ops_and_runs(tmp_path, way, dynamo):
-    model, path = (
-        (EveryOp() if way == "modules" else Network()).eval(),
-        tmp_path / "model.onnx",
-    )
-    if (
-        way == "modules" and not dynamo
-    ):  # That exporter has no threshold, stock's included.
+    model, path = ((EveryOp() if way == "modules" else Network()).eval(), tmp_path / "model.onnx")
+    if way == "modules" and not dynamo:  # That exporter has no threshold, stock's included.
         del model.unary[0]
     if way == "convert":
         safe_ops.convert(model)

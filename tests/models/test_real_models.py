@@ -32,9 +32,7 @@ def classify(model):
 
 
 def translate(model):
-    return model(
-        input_ids=torch.randint(2, 999, (2, 8)), labels=torch.randint(2, 999, (2, 6))
-    ).loss
+    return model(input_ids=torch.randint(2, 999, (2, 8)), labels=torch.randint(2, 999, (2, 6))).loss
 
 
 def tiny_vit():
@@ -57,14 +55,9 @@ MODELS = {
         for name in TORCHVISION
     },
     "vit": (tiny_vit, classify),
-    "timm_resnet18": (
-        lambda: timm.create_model("resnet18.a1_in1k", pretrained=True),
-        classify,
-    ),
+    "timm_resnet18": (lambda: timm.create_model("resnet18.a1_in1k", pretrained=True), classify),
     "t5_small": (
-        lambda: transformers.AutoModelForSeq2SeqLM.from_pretrained(
-            "google-t5/t5-small"
-        ),
+        lambda: transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small"),
         translate,
     ),
 }
@@ -78,11 +71,7 @@ def train(model, loss_of):
         losses.append(loss_of(model))
         losses[-1].backward()
         optimizer.step()
-    return (
-        losses,
-        [parameter.grad for parameter in model.parameters()],
-        list(model.buffers()),
-    )
+    return (losses, [parameter.grad for parameter in model.parameters()], list(model.buffers()))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -97,11 +86,7 @@ def test_losses_and_gradients_over_three_steps(name):
         # Under any dispatch mode stock picks other formulas, which round differently.
         tolerance = 1e-3 if way == "diagnose" else 0
         assert_close(
-            got,
-            wanted,
-            rtol=tolerance,
-            atol=tolerance,
-            msg=lambda m, way=way: f"{way}: {m}",
+            got, wanted, rtol=tolerance, atol=tolerance, msg=lambda m, way=way: f"{way}: {m}"
         )
 
 
@@ -116,9 +101,7 @@ def test_losses_and_gradients_over_three_steps(name):
     ],
 )
 def test_bytes_kept_after_convert(name, frozen, share):
-    model = (
-        torchvision.models.get_model(name).requires_grad_(not frozen).train(not frozen)
-    )
+    model = torchvision.models.get_model(name).requires_grad_(not frozen).train(not frozen)
     x = torch.randn(2, 3, 224, 224, requires_grad=frozen)
     stock = bytes_kept(model, x).total()
     assert bytes_kept(safe_ops.convert(model), x).total() <= share * stock
@@ -149,11 +132,7 @@ class Residual(lightning.LightningModule):
 def fit(overwrite, prepare=lambda model: model):
     torch.manual_seed(0)
     model = prepare(Residual(overwrite))
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-    }
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, **quiet)
     trainer.fit(model, torch.utils.data.DataLoader(torch.randn(16, 4), 4))
     return model.state_dict()

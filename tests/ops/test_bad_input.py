@@ -15,10 +15,7 @@ def flags(*shape):
 @pytest.mark.parametrize(
     ("function", "arguments"),
     [
-        *[
-            (name, ())
-            for name in ("relu", "leaky_relu", "relu6", "hardtanh", "dropout")
-        ],
+        *[(name, ()) for name in ("relu", "leaky_relu", "relu6", "hardtanh", "dropout")],
         *[(name, ()) for name in ("relu_dropout", "scatter_onehot")],
         ("threshold", (0.0, 1.0)),
         ("masked_zero", (flags(1),)),
@@ -27,33 +24,19 @@ def flags(*shape):
     ],
 )
 def test_non_tensor_is_named(backend, function, arguments):
-    with pytest.raises(
-        TypeError, match=f"{function}: input must be a Tensor, not list"
-    ):
+    with pytest.raises(TypeError, match=f"{function}: input must be a Tensor, not list"):
         getattr(safe_ops, function)([1.0], *arguments)
 
 
 CASES = {
-    "mask_type": (
-        lambda x: masked_zero(x, x.clone(), inplace=True),
-        TypeError,
-        "must be bool",
-    ),
+    "mask_type": (lambda x: masked_zero(x, x.clone(), inplace=True), TypeError, "must be bool"),
     "mask_list": (
         lambda x: masked_zero(x, [True], inplace=True),
         TypeError,
         "mask must be a Tensor",
     ),
-    "mask_none": (
-        lambda x: masked_zero(x, None, inplace=True),
-        TypeError,
-        "mask must be a Tensor",
-    ),
-    "mask_shape": (
-        lambda x: masked_zero(x, flags(5)),
-        RuntimeError,
-        "does not broadcast",
-    ),
+    "mask_none": (lambda x: masked_zero(x, None, inplace=True), TypeError, "mask must be a Tensor"),
+    "mask_shape": (lambda x: masked_zero(x, flags(5)), RuntimeError, "does not broadcast"),
     "mask_widens": (
         lambda x: masked_zero(x, flags(2, 3, 9), inplace=True),
         RuntimeError,
@@ -69,31 +52,11 @@ CASES = {
         RuntimeError,
         "does not broadcast",
     ),
-    "other_device": (
-        lambda x: add_relu(x, x.to("meta"), inplace=True),
-        RuntimeError,
-        "is on meta",
-    ),
-    "other_number": (
-        lambda x: add_relu(x, 1.0, inplace=True),
-        TypeError,
-        "other must be a Tensor",
-    ),
-    "dim": (
-        lambda x: scatter_onehot(x, 2, inplace=True),
-        IndexError,
-        "dim 2 is out of range",
-    ),
-    "dim_type": (
-        lambda x: scatter_onehot(x, 1.0, inplace=True),
-        TypeError,
-        "dim must be an int",
-    ),
-    "dim_empty": (
-        lambda x: scatter_onehot(x[:, :0], inplace=True),
-        IndexError,
-        "size 0",
-    ),
+    "other_device": (lambda x: add_relu(x, x.to("meta"), inplace=True), RuntimeError, "is on meta"),
+    "other_number": (lambda x: add_relu(x, 1.0, inplace=True), TypeError, "other must be a Tensor"),
+    "dim": (lambda x: scatter_onehot(x, 2, inplace=True), IndexError, "dim 2 is out of range"),
+    "dim_type": (lambda x: scatter_onehot(x, 1.0, inplace=True), TypeError, "dim must be an int"),
+    "dim_empty": (lambda x: scatter_onehot(x[:, :0], inplace=True), IndexError, "size 0"),
     "index_type": (
         lambda x: scatter_onehot(x, 1, torch.ones(3), inplace=True),
         TypeError,

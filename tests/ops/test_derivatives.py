@@ -51,13 +51,9 @@ def test_gradient_penalty_reaches_the_parameters_that_it_does_in_stock(
     for function in (op, lambda *a, **k: stock_of(op, *a, **k)):
         score = last(function(first(x), *operands, inplace=inplace)).sum()
         seed = torch.ones(2) if batched else None
-        (slope,) = torch.autograd.grad(
-            score, x, seed, create_graph=True, is_grads_batched=batched
-        )
+        (slope,) = torch.autograd.grad(score, x, seed, create_graph=True, is_grads_batched=batched)
         parameters = [*first.parameters(), *last.parameters()]
-        results.append(
-            torch.autograd.grad(slope.square().sum(), parameters, allow_unused=True)
-        )
+        results.append(torch.autograd.grad(slope.square().sum(), parameters, allow_unused=True))
     assert [g is None for g in results[0]] == [g is None for g in results[1]]
     torch.testing.assert_close(*results)
 

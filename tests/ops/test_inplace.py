@@ -27,10 +27,7 @@ REFUSED = {
     "chunk": (lambda x: x.clone().chunk(2)[0], "multiple views"),
     "no_grad_view": (_view_made_under_no_grad, "no_grad mode"),
     "expanded": (lambda x: x.clone()[:1].expand(4, 9), "single memory location"),
-    "unfolded": (
-        lambda x: x.flatten().clone().unfold(0, 9, 3),
-        "single memory location",
-    ),
+    "unfolded": (lambda x: x.flatten().clone().unfold(0, 9, 3), "single memory location"),
     "inference": (_inference_tensor, "inference tensor"),
 }
 

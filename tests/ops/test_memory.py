@@ -63,9 +63,7 @@ def test_graph_has_no_reference_cycle(extension, op):
         gc.enable()
 
 
-@pytest.mark.skipif(
-    not os.environ.get("SAFE_OPS_TEST_HUGE"), reason="opt-in: needs 16 GB"
-)
+@pytest.mark.skipif(not os.environ.get("SAFE_OPS_TEST_HUGE"), reason="opt-in: needs 16 GB")
 def test_past_two_to_the_31_elements(backend):
     count = 2**31 + 1001
     ends = torch.tensor([0, 2**31 - 1, 2**31, count - 1])

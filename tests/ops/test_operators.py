@@ -27,13 +27,9 @@ def _calls(x):
     ]
 
 
-@pytest.mark.parametrize(
-    "layout", [torch.contiguous_format, torch.channels_last], ids=str
-)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_opcheck(backend, layout):
-    for op, arguments in _calls(
-        torch.randn(2, 3, 4, 6).contiguous(memory_format=layout)
-    ):
+    for op, arguments in _calls(torch.randn(2, 3, 4, 6).contiguous(memory_format=layout)):
         assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
 
 
@@ -45,9 +41,7 @@ def test_short_mask_or_bad_order_is_refused(backend):
     with pytest.raises(RuntimeError, match="no order of 2 dimensions"):
         ops.apply_mask(x, mask, order * 0, SELECT, 0.0)
     with pytest.raises(RuntimeError, match="places must hold 6 elements"):
-        ops.max_unpool(
-            torch.ones(1, 2, 2, 3), mask[:5], [0, 1, 2, 3], WINDOW, [4, 6], True
-        )
+        ops.max_unpool(torch.ones(1, 2, 2, 3), mask[:5], [0, 1, 2, 3], WINDOW, [4, 6], True)
 
 
 def test_extension_checks_sizes_itself():
@@ -61,10 +55,6 @@ def test_extension_checks_sizes_itself():
 
 def test_profiler_names_the_ops(backend):
     x = torch.randn(9, requires_grad=True)
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU]
-    ) as profiler:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         safe_ops.relu(x).sum().backward()
-    assert {"safe_ops::activate", "safe_ops::apply_mask"} <= {
-        e.name for e in profiler.events()
-    }
+    assert {"safe_ops::activate", "safe_ops::apply_mask"} <= {e.name for e in profiler.events()}

@@ -53,7 +53,5 @@ def test_opinfo_samples(backend, name, dtype):
                 torch.manual_seed(1)
                 x = variant.input.detach().requires_grad_()
                 out = function(x, *variant.args, **variant.kwargs)
-                results.append(
-                    (out, *torch.autograd.grad(out, x, torch.full_like(out, 1.5)))
-                )
+                results.append((out, *torch.autograd.grad(out, x, torch.full_like(out, 1.5))))
             assert_same(*results)

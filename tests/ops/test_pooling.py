@@ -18,10 +18,7 @@ def pairs(low, high):
 @settings(max_examples=200 if DEVICE == "cpu" else 30)
 @given(
     shape=st.tuples(
-        st.integers(1, 2),
-        st.sampled_from([1, 3, 19]),
-        st.integers(1, 8),
-        st.integers(1, 40),
+        st.integers(1, 2), st.sampled_from([1, 3, 19]), st.integers(1, 8), st.integers(1, 40)
     ),
     window=st.tuples(pairs(1, 4), pairs(1, 3), pairs(0, 1), pairs(1, 2)),
     flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
@@ -31,9 +28,7 @@ def test_any_window_with_ties_and_nan(backend, shape, window, flags, dtype):
     ceil_mode, relu, channels_last = flags
     x = values(*shape, dtype=dtype).round()
     x[0, 0] = -torch.inf
-    x = x.to(
-        memory_format=torch.channels_last if channels_last else torch.preserve_format
-    )
+    x = x.to(memory_format=torch.channels_last if channels_last else torch.preserve_format)
     x.requires_grad_()
     got = try_max_pool2d(x, *window, ceil_mode, relu=relu)
     assume(got is not None)
@@ -47,9 +42,7 @@ def test_any_window_with_ties_and_nan(backend, shape, window, flags, dtype):
     assert_same(*(torch.autograd.grad(y, x, grad) for y in (got, wanted)))
 
 
-@pytest.mark.parametrize(
-    "layout", [torch.contiguous_format, torch.channels_last], ids=str
-)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_overlapping_sums_round_as_stocks_do_on_two_threads(two_threads, layout, dtype):
     x = (
@@ -76,8 +69,7 @@ def test_gradcheck_and_gradgradcheck(backend, shape):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "relu", "bits"),
-    [(2, False, 2), (2, True, 4), (3, True, 4), (5, False, 8)],
+    ("kernel", "relu", "bits"), [(2, False, 2), (2, True, 4), (3, True, 4), (5, False, 8)]
 )
 def test_keeps_only_the_packed_place(backend, kernel, relu, bits):
     x = torch.randn(2, 4, 30, 30, requires_grad=True)
@@ -90,9 +82,7 @@ def test_keeps_only_the_packed_place(backend, kernel, relu, bits):
 )
 def test_uncovered_option_takes_the_stock_op(backend, options):
     x = torch.randn(1, 2, 17, 17, requires_grad=True)
-    assert_same(
-        safe_ops.relu_max_pool2d(x, **options), F.max_pool2d(x.relu(), **options)
-    )
+    assert_same(safe_ops.relu_max_pool2d(x, **options), F.max_pool2d(x.relu(), **options))
 
 
 @pytest.mark.parametrize(

@@ -49,9 +49,7 @@ def compare(op, base, view, inplace, make_grad=None, overwrite=False):
     got.backward(grad)
     # A view's backward adds into zeros, which stock and in-place ops do differently.
     assert_same(
-        leaves[1].grad,
-        leaves[0].grad,
-        zero_signs=x._base is None and not op.zeroes_dropped,
+        leaves[1].grad, leaves[0].grad, zero_signs=x._base is None and not op.zeroes_dropped
     )
 
 
@@ -78,13 +76,7 @@ def test_every_layout_of_input_and_gradient(backend, op):
 @each_op()
 def test_expanded_and_empty_inputs(backend, op):
     base = values(3, 1, 9, edges=False).round()
-    compare(
-        op,
-        base,
-        lambda x: x.expand(3, 4, 9),
-        False,
-        lambda shape: torch.zeros(shape) + 0.7,
-    )
+    compare(op, base, lambda x: x.expand(3, 4, 9), False, lambda shape: torch.zeros(shape) + 0.7)
     for inplace in (False, True):
         compare(op, values(3, 0, 9), lambda x: x, inplace)
         compare(op, values(3, 4, 9), lambda x: x[:, 4:].transpose(0, 2), inplace)
@@ -116,20 +108,12 @@ def test_output_large_enough_for_streaming_stores(two_threads):
 def views(draw):
     shape = draw(st.lists(st.integers(1, 9), max_size=4))
     order = draw(st.permutations(range(len(shape))))
-    slices = tuple(
-        slice(draw(st.integers(0, n - 1)), None, draw(st.integers(1, 3))) for n in shape
-    )
+    slices = tuple(slice(draw(st.integers(0, n - 1)), None, draw(st.integers(1, 3))) for n in shape)
     return shape, lambda x: x[slices].permute(order)
 
 
 @settings(max_examples=300)
-@given(
-    st.sampled_from(OPS),
-    views(),
-    st.sampled_from(DTYPES),
-    st.booleans(),
-    st.integers(0, 99),
-)
+@given(st.sampled_from(OPS), views(), st.sampled_from(DTYPES), st.booleans(), st.integers(0, 99))
 def test_any_view_with_later_writes(backend, op, shape_and_view, dtype, inplace, seed):
     torch.manual_seed(seed)
     shape, view = shape_and_view
@@ -163,9 +147,7 @@ def test_scatter_index_survives_narrowing(backend, size):
     assert_same(x.grad, torch.ones(2, size).scatter(1, index.long()[:, None], 0))
 
 
-@pytest.mark.parametrize(
-    "shapes", [((4,), (3, 4)), ((3, 1), (1, 4)), ((2, 3, 4), (2, 1, 4))]
-)
+@pytest.mark.parametrize("shapes", [((4,), (3, 4)), ((3, 1), (1, 4)), ((2, 3, 4), (2, 1, 4))])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_operands_widen_and_promote_as_in_stock(backend, shapes, dtype):
     x = torch.randn(shapes[0], requires_grad=True)
@@ -175,9 +157,7 @@ def test_operands_widen_and_promote_as_in_stock(backend, shapes, dtype):
         (safe_ops.masked_zero(x, other > 0), x.masked_fill(other > 0, 0), x),
     ):
         assert_same(got, wanted)
-        assert_same(
-            *(torch.autograd.grad(y.add(1).sum(), inputs) for y in (got, wanted))
-        )
+        assert_same(*(torch.autograd.grad(y.add(1).sum(), inputs) for y in (got, wanted)))
 
 
 @pytest.mark.parametrize(
@@ -197,10 +177,7 @@ def test_under_no_grad_inference_mode_and_autocast(backend, op):
         got, wanted = op(x @ weight, *operands), op.stock(x @ weight, *operands)
     assert_same(got, wanted)
     assert_same(
-        *(
-            torch.autograd.grad(y.add_(1).sum(), x, retain_graph=True)
-            for y in (got, wanted.clone())
-        )
+        *(torch.autograd.grad(y.add_(1).sum(), x, retain_graph=True) for y in (got, wanted.clone()))
     )
 
 
@@ -221,6 +198,5 @@ def test_other_kinds_of_tensor_take_the_stock_op(extension, make):
     got, wanted = safe_ops.relu(x), torch.relu(x)
     assert type(got) is type(wanted)
     assert_same(
-        *((y.values() if y.is_nested else y.to_dense()) for y in (got, wanted)),
-        zero_signs=False,
+        *((y.values() if y.is_nested else y.to_dense()) for y in (got, wanted)), zero_signs=False
     )
