@@ -40,6 +40,11 @@ def outside_transforms() -> AbstractContextManager[None]:
     return torch._C._DisableFuncTorch()
 
 
+def is_exporting() -> bool:
+    """Dynamo in torch 2.11 takes torch.compiler.is_exporting() to be always true."""
+    return torch.compiler._is_exporting_flag
+
+
 def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 

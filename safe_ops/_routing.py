@@ -23,7 +23,7 @@ class Route(enum.Enum):
 
 def is_capturing_graph(*tensors: Any) -> bool:
     """Whether ops are being recorded into a graph that must hold stock ops only."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if _private.is_exporting() or torch.jit.is_tracing():
         return True
     if torch.compiler.is_dynamo_compiling():
         return False

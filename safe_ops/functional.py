@@ -180,7 +180,9 @@ def _drop(
     way = _route(op, input)
     if way is Route.STOCK or not _dropout.is_covered(input, p, training):
         return None
-    kept, scale = _dropout.draw(input, p, inplace)
+    # Stock draws for what it is given, which after a relu is a fresh dense tensor.
+    like = torch.empty_like(input) if formula == RELU_DROPOUT and input.is_cuda else input
+    kept, scale = _dropout.draw(like, p, inplace)
     return _run(op, way, input, formula, scale, 0.0, bool(inplace), kept)
 
 

@@ -19,6 +19,7 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _OPTIMIZERS = _TORCH + "optim" + os.sep
 _EARLY_BUMPERS = tuple(_TORCH + os.path.normpath(path) for path in _private.EARLY_BUMPERS)
+_BETWEEN = _OURS, _TORCH + os.path.join("autograd", "function.py")  # A hook and its cause.
 CHECKPOINT = _TORCH + os.path.join("utils", "checkpoint.py")
 
 
@@ -92,4 +93,4 @@ def locate_writer(version_moved: bool) -> tuple[int, bool, bool, bool]:
 def called_by_checkpoint() -> bool:
     """Whether the running hook is handling an input of a checkpointed function."""
     callers = (frame.f_code.co_filename for frame in stack())
-    return next((name for name in callers if not name.startswith(_OURS)), "") == CHECKPOINT
+    return next((name for name in callers if not name.startswith(_BETWEEN)), "") == CHECKPOINT
