@@ -5,6 +5,8 @@ import pytest
 
 from .harness import ROOT, STOCK_ERROR
 
+pytestmark = pytest.mark.version_independent
+
 KINDS = {
     "activation_first_block": ("shared_input", "self.activation(x)"),
     "adversarial_vae": ("parameter", "adversary_optimizer.step()"),

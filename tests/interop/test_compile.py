@@ -18,9 +18,13 @@ def _fresh_compiler():
 
 
 @pytest.mark.parametrize(
-    ("compiler", "extension"),
-    [("aot_eager", "cpp"), ("aot_eager", "torch"), ("inductor", "cpp")],
-    indirect=["extension"],
+    ("compiler", "extension", "way"),
+    [
+        *(("aot_eager", "cpp", way) for way in ("modules", "patch", "patch_all", "convert")),
+        ("aot_eager", "torch", "patch_all"),
+        ("inductor", "cpp", "convert"),  # Each of these takes most of a minute.
+    ],
+    indirect=["extension", "way"],
 )
 def test_full_graph_with_dynamic_shapes(pair, compiler):
     def run(model):

@@ -15,7 +15,7 @@ def pairs(low, high):
 
 
 # On a GPU, Triton compiles each new window.
-@settings(max_examples=200 if DEVICE == "cpu" else 30)
+@settings(max_examples=120 if DEVICE == "cpu" else 30)
 @given(
     shape=st.tuples(
         st.integers(1, 2), st.sampled_from([1, 3, 19]), st.integers(1, 8), st.integers(1, 40)

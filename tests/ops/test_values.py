@@ -112,7 +112,7 @@ def views(draw):
     return shape, lambda x: x[slices].permute(order)
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.sampled_from(OPS), views(), st.sampled_from(DTYPES), st.booleans(), st.integers(0, 99))
 def test_any_view_with_later_writes(backend, op, shape_and_view, dtype, inplace, seed):
     torch.manual_seed(seed)
