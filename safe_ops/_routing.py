@@ -38,7 +38,7 @@ def route(input: Any, *others: Any) -> Route:
             return Route.STOCK
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
             return Route.STOCK
-        if not compiling and _private.is_wrapper(tensor):
+        if not compiling and (_private.is_wrapper(tensor) or tensor.is_neg()):
             return Route.STOCK
         if _private.in_dual_level() and (
             compiling or forward_ad.unpack_dual(tensor).tangent is not None

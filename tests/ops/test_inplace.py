@@ -121,3 +121,10 @@ def test_add_relu_onto_a_constant_records_the_other_input(backend):
     safe_ops.add_relu(x, other, inplace=True)
     x.sum().backward()
     assert_same(other.grad, wanted)
+
+
+def test_lazily_negated_view_is_overwritten_as_in_stock(backend):
+    z = torch.randn(9, dtype=torch.complex64, requires_grad=True)
+    got, wanted = safe_ops.relu(z.clone().conj().imag, inplace=True), z.conj().imag.relu()
+    assert_same(got, wanted, zero_signs=False)
+    assert_same(*(torch.autograd.grad(t.sum(), z) for t in (got, wanted)))
