@@ -62,9 +62,9 @@ _lock = threading.Lock()
 _active = 0
 
 
-def _ours(hooks: Hooks | None) -> _Pair | None:
+def _ours(unpack: Any) -> _Pair | None:
     try:
-        return _pairs.get(hooks[1]) if hooks else None
+        return _pairs.get(unpack)
     except TypeError:  # Not every callable can be weakly referenced.
         return None
 
@@ -84,8 +84,9 @@ def _push(policy: Policy, foreign: Hooks | None) -> Hooks:
 
 @_private.never_compiled
 def _push_foreign(pack: Any, unpack: Any) -> None:
-    guarded = _ours(_private.top_hooks())
-    if guarded is None or _ours((pack, unpack)):
+    top = _private.top_hooks()
+    guarded = _ours(top[1]) if top else None
+    if guarded is None or _ours(unpack):
         _private.push_hooks(pack, unpack)
     else:
         _push(guarded.policy, (pack, unpack))
@@ -101,7 +102,7 @@ def _count_active(change: int) -> None:
 
 
 def _claim(slot: Any) -> bool:
-    pair = _ours((slot.unpack_hook, slot.unpack_hook))
+    pair = _ours(slot.unpack_hook)
     if pair is None or pair.foreign is not None:
         return False
     pair.policy.spare(slot.data)
@@ -123,7 +124,7 @@ class Guard:
         """Guard all that this thread saves for backward, until :meth:`stop`."""
         records.barrier()  # This can fail, so it comes before anything is changed.
         top = _private.top_hooks()
-        outer = _ours(top)
+        outer = _ours(top[1]) if top else None
         hooks = _push(self._policy, outer.foreign if outer else top)
         self._blocks.setdefault(threading.get_ident(), []).append(hooks)
         _count_active(+1)

@@ -58,10 +58,10 @@ class _Protection(Policy):
         self.warned: set[int] = set()
 
     def hooks(self) -> Hooks:
-        barrier, unpack = records.barrier(), functools.partial(self.unpack)
-        return barrier.with_shortcut(
-            self.ledger, self.pack, unpack
-        ) if barrier else self.pack, unpack
+        unpack = functools.partial(self.unpack)  # A pair is known by its own unpack object.
+        if barrier := records.barrier():
+            return barrier.with_shortcut(self.ledger, self.pack, unpack), unpack
+        return self.pack, unpack
 
     def hooks_over(self, foreign: Hooks) -> Hooks:
         code = getattr(foreign[0], "__code__", None)
