@@ -10,14 +10,20 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test test-install test-models test-cuda-offline gpu-check bench lint native
+.PHONY: demo test test-slow test-triton test-install test-models test-cuda-offline gpu-check bench lint native
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-test native
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m 'not slow and not triton' $(ARGS)
+
+test-slow: $(VENV)/has-test native
+	$(PYTEST) -m 'slow and not triton' $(ARGS)
+
+test-triton: $(VENV)/has-test native
+	$(PYTEST) -m triton $(ARGS)
 
 test-install: $(VENV)/has-test native
 	$(PYTEST) tests/install $(ARGS)
@@ -26,7 +32,7 @@ test-models: $(VENV)/has-test $(VENV)/has-models native
 	$(PYTEST) tests/models $(ARGS)
 
 test-cuda-offline: $(VENV)/has-test native
-	$(PYTEST) tests/gpu_offline $(ARGS)
+	$(PYTEST) tests/gpu/offline $(ARGS)
 
 # This one needs no network: it uses whatever torch $(PYTHON) has.
 gpu-check:
@@ -39,6 +45,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # Fails if the extension does not build, where first use would fall back.

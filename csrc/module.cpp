@@ -1,6 +1,6 @@
 #include "bindings.h"
-#include "cpu/launch.h"
-#include "primitives.h"
+#include "ops/cpu_launch.h"
+#include "ops/primitives.h"
 
 PYBIND11_MODULE(safe_ops_native, module) {
   using namespace safe_ops;
@@ -8,12 +8,12 @@ PYBIND11_MODULE(safe_ops_native, module) {
   const auto kernel = [&](const char* name, auto function) {
     module.def(name, torch::wrap_pybind_function_no_gil(function));
   };
-  kernel("map",
-         [](int formula, double a, double b, const at::Tensor& x, const Optional& other,
-            int64_t repeat, const at::Tensor& out, const Optional& mask) {
-           map({formula, a, b}, x, other.value_or(at::Tensor()), repeat, out,
-               mask.value_or(at::Tensor()));
-         });
+  kernel("map", [](std::string_view formula, double a, double b, const at::Tensor& x,
+                   const Optional& other, int64_t repeat, const at::Tensor& out,
+                   const Optional& mask) {
+    map({code_of(formula), a, b}, x, other.value_or(at::Tensor()), repeat, out,
+        mask.value_or(at::Tensor()));
+  });
   kernel("pack", [](const at::Tensor& flags, bool invert, const at::Tensor& mask) {
     pack(flags, invert, mask);
   });
@@ -33,6 +33,19 @@ PYBIND11_MODULE(safe_ops_native, module) {
          [](const at::Tensor& grad, const at::Tensor& places, const Window& window,
             const at::Tensor& out) { unpool(grad, places, window, out); });
 
+  module.def("formulas", [] {
+    py::dict table;
+    for (int code = 0; code < Formulas::kCount; ++code) {
+      const Traits& t = traits_of(code);
+      const char* gate = t.gate == Gate::kNone   ? nullptr
+                         : t.gate == Gate::kPass ? "pass"
+                                                 : "block";
+      table[t.name] = py::dict(
+          py::arg("backward") = traits_of(t.backward).name, py::arg("gate") = gate,
+          py::arg("activation") = t.sets_bit, py::arg("binary") = t.binary);
+    }
+    return table;
+  });
   module.def("instruction_set", cpu::instruction_set);
   module.def("set_cuda_kernels", [](uintptr_t address) {
     set_cuda_kernels(reinterpret_cast<const Kernels*>(address));

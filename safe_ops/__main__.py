@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 import torch
 
-from . import __version__, _backends, _build, relu
-from ._backends import native
-from ._guard.records import barrier
+from . import __version__, _build, relu
+from ._kernels import backends, native
 from ._run import run
+from ._saved.records import barrier
 
 
 def _self_check(device: torch.device) -> None:
@@ -34,7 +34,7 @@ def report() -> int:
         try:
             with warnings.catch_warnings():  # The reason is printed below.
                 warnings.simplefilter("ignore")
-                backend = _backends.backend_for(torch.device(kind))
+                backend = backends.backend_for(torch.device(kind))
             _self_check(torch.device(kind))
         except (RuntimeError, ValueError) as error:
             print(f"{kind}: FAILED: {error}")

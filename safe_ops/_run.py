@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 
 from ._guard import InplaceError, diagnose, protect
-from ._patching import patch
+from ._patch.patching import patch
 
 
 def _hide_launcher(error: BaseException) -> BaseException:

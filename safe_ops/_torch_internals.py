@@ -1,7 +1,7 @@
 """Every private or unstable name of torch that this package uses.
 
 Names are looked up when they are called, so that one that moves breaks only its own
-feature. tests/test_private.py says which one it was.
+feature. tests/test_torch_internals.py says which one it was.
 """
 
 import sys

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ._fx import call_as_stock
+from ._ops.fx import call_as_stock
 from .functional import dropout, hardtanh, leaky_relu, masked_zero, relu, scatter_onehot, threshold
 
 __all__ = [

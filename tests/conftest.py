@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import safe_ops
-from safe_ops import _backends
+from safe_ops._kernels import backends
 
 from .harness import BACKENDS, DEVICE, use_backend
 
@@ -25,7 +25,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # Tests switch backends thousands of times, and one check of each is enough.
-_backends.check = functools.cache(_backends.check)
+backends.check = functools.cache(backends.check)
 
 
 @pytest.fixture(autouse=True)
@@ -37,9 +37,14 @@ def _clean_start():
     safe_ops.unpatch()
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(
+    params=[pytest.param(b, marks=[pytest.mark.triton] * (b == "triton")) for b in BACKENDS]
+)
 def backend(request, _clean_start):
-    """Every backend of the device under test, which is also the default device."""
+    """Every backend of the device under test, which is also the default device.
+
+    One that cannot run is a failure. ``-m "not triton"`` is the way to do without Triton.
+    """
     use_backend(request.param)
     assert safe_ops.active_backend(DEVICE) == request.param
     if DEVICE == "cpu":

@@ -11,13 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from safe_ops import _backends
+from safe_ops._kernels import backends
 
 ROOT = Path(__file__).resolve().parent.parent
 DEVICE = os.environ.get("SAFE_OPS_TEST_DEVICE", "cpu")
-# Every CUDA build of torch brings Triton, so there its absence is a failure.
-_TRITON = ["triton"] if torch.version.cuda else []
-_ALL = ["cuda" if DEVICE == "cuda" else "cpp", "torch", *_TRITON]
+_ALL = ["cuda" if DEVICE == "cuda" else "cpp", "torch", "triton"]
 BACKENDS = os.environ.get("SAFE_OPS_TEST_BACKENDS", "").split() or _ALL
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 HAS_BARRIER = torch.__version__ >= (2, 13)
@@ -28,7 +26,7 @@ EDGE_VALUES += [0.3, 1e-7, -1e-7, 1e-40, -1e-40, 65504.0]
 
 def use_backend(name):
     os.environ["SAFE_OPS_BACKEND"] = name
-    _backends.reset()
+    backends.reset()
 
 
 def require(*programs):

@@ -22,9 +22,14 @@ class Op:
     undefined_at_nan: bool = False
     # One bit cannot tell a dropped element from a blocked one.
     zeroes_dropped: bool = False
+    # The name of its torch.nn class, and that class's arguments.
+    module: tuple = ()
 
     def __call__(self, x, *operands, inplace=False):
         return self.ours(x, *operands, inplace=inplace)
+
+
+_CLASSES = {name.lower(): name for name in torch.nn.modules.__all__}
 
 
 def _unary(name, *constants, label="", **traits):
@@ -33,6 +38,7 @@ def _unary(name, *constants, label="", **traits):
         name + label,
         lambda x, inplace: ours(x, *constants, inplace=inplace),
         lambda x: stock(x, *constants),
+        module=(_CLASSES[name.replace("_", "")], constants),
         **traits,
     )
 
@@ -122,6 +128,7 @@ OPS = [
         "dropout",
         _seeded(lambda x, inplace: safe_ops.dropout(x, 0.3, inplace=inplace)),
         _seeded(lambda x, inplace=False: F.dropout(x, 0.3, inplace=inplace)),
+        module=("Dropout", (0.4,)),
     ),
     Op(
         "relu_dropout",

@@ -9,15 +9,11 @@ from torch import nn
 import safe_ops
 
 from .harness import assert_same, values
+from .table import OPS
 
-MIRRORS = [
-    ("ReLU", ()),
-    ("LeakyReLU", (0.3,)),
-    ("ReLU6", ()),
-    ("Hardtanh", (-2.0, 0.5)),
-    ("Threshold", (0.5, 3)),
-    ("Dropout", (0.4,)),
-]
+# Stock refuses a negative slope in place.
+MIRRORS = [op.module for op in OPS if op.module and "negative" not in op.name]
+MIRRORS.append(("Threshold", (0.5, 3)))
 
 
 @pytest.mark.parametrize(("name", "arguments"), MIRRORS)

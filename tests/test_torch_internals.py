@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from safe_ops import _private
+from safe_ops import _torch_internals as internals
 
-SOURCE = Path(_private.__file__)
+SOURCE = Path(internals.__file__)
 TREE = ast.parse(SOURCE.read_text())
 DOTTED = sorted(
     {
@@ -23,7 +23,7 @@ DOTTED = sorted(
 
 
 def _owners():
-    """Objects on which _private.py looks up the rest of its private names."""
+    """Objects on which _torch_internals.py looks up the rest of its private names."""
     x = torch.ones(2, 2, requires_grad=True)
     op = torch.ops.aten.relu.default
     norm = torch.nn.functional.batch_norm(x, None, None, training=True).grad_fn
@@ -36,7 +36,7 @@ def _owners():
 @pytest.mark.parametrize("name", DOTTED)
 def test_dotted_name_has_not_moved(name):
     root, *path = name.split(".")
-    functools.reduce(getattr, path, getattr(_private, root))
+    functools.reduce(getattr, path, getattr(internals, root))
 
 
 @pytest.mark.parametrize(
@@ -44,14 +44,14 @@ def test_dotted_name_has_not_moved(name):
     sorted(
         set(re.findall(r'[."](_[a-zA-Z]\w+)', SOURCE.read_text()))
         - {part for name in DOTTED for part in name.split(".")}
-        - {"_python_dispatch", "_functorch", "_library", *_private.ADAPTIVE_AVERAGE_POOLS}
+        - {"_python_dispatch", "_functorch", "_library", *internals.ADAPTIVE_AVERAGE_POOLS}
     ),
 )
 def test_attribute_has_not_moved(name):
     assert any(hasattr(owner, name) for owner in _owners())
 
 
-@pytest.mark.parametrize("path", _private.EARLY_BUMPERS)
+@pytest.mark.parametrize("path", internals.EARLY_BUMPERS)
 def test_source_file_has_not_moved(path):
     assert (Path(torch.__file__).parent / path).exists()
 

@@ -40,34 +40,41 @@ struct Activation : Formula {
 // The four backward maps. Each is linear and diagonal, and so its own backward.
 
 struct Select : Gated {
+  static constexpr char kName[] = "select";
   using Backward = Select;
   static constexpr bool kExact = true;
   SAFE_OPS_APPLY { e.x = e.bit ? e.x : e.zero; }
 };
 struct Leak : Gated {
+  static constexpr char kName[] = "leak";
   using Backward = Leak;
   SAFE_OPS_APPLY { e.x = e.bit ? e.x : e.x * e.a; }
 };
 struct Dropout : Gated {
+  static constexpr char kName[] = "dropout";
   using Backward = Dropout;
   SAFE_OPS_APPLY { e.x = e.x * (e.bit ? e.a : e.zero); }
 };
 struct SelectScaled : Gated {
+  static constexpr char kName[] = "select_scaled";
   using Backward = SelectScaled;
   SAFE_OPS_APPLY { e.x = e.bit ? e.x * e.a : e.zero; }
 };
 
 struct Copy : Formula {
+  static constexpr char kName[] = "copy";
   using Backward = Copy;
   static constexpr bool kExact = true;
   SAFE_OPS_APPLY { (void)e; }
 };
 struct MaskedFill : Formula {
+  static constexpr char kName[] = "masked_fill";
   using Backward = Select;
   static constexpr Gate kGate = Gate::kBlock;
   SAFE_OPS_APPLY { e.x = e.bit ? e.x : e.a; }
 };
 struct Relu : Activation {
+  static constexpr char kName[] = "relu";
   using Backward = Select;
   static constexpr bool kExact = true;
   SAFE_OPS_APPLY {
@@ -76,6 +83,7 @@ struct Relu : Activation {
   }
 };
 struct LeakyRelu : Activation {
+  static constexpr char kName[] = "leaky_relu";
   using Backward = Leak;
   SAFE_OPS_APPLY {
     e.bit = e.x > e.zero;
@@ -83,6 +91,7 @@ struct LeakyRelu : Activation {
   }
 };
 struct Threshold : Activation {
+  static constexpr char kName[] = "threshold";
   using Backward = Select;
   SAFE_OPS_APPLY {
     e.bit = !(e.x <= e.a);
@@ -90,6 +99,7 @@ struct Threshold : Activation {
   }
 };
 struct Hardtanh : Activation {
+  static constexpr char kName[] = "hardtanh";
   using Backward = Select;
   SAFE_OPS_APPLY {
     e.bit = (e.x > e.a) & (e.x < e.b);
@@ -98,6 +108,7 @@ struct Hardtanh : Activation {
   }
 };
 struct AddRelu : Activation {
+  static constexpr char kName[] = "add_relu";
   using Backward = Select;
   static constexpr bool kBinary = true;
   SAFE_OPS_APPLY {
@@ -106,6 +117,7 @@ struct AddRelu : Activation {
   }
 };
 struct ReluDropout : Activation {
+  static constexpr char kName[] = "relu_dropout";
   using Backward = SelectScaled;
   static constexpr Gate kGate = Gate::kPass;
   SAFE_OPS_APPLY {
@@ -136,7 +148,7 @@ struct FormulaList {
   }
 };
 
-// A formula's code is its place here, and its row in safe_ops/_formulas.py.
+// A formula's code is its place here. Python knows it only by its name.
 using Formulas =
     FormulaList<Select, Leak, Dropout, SelectScaled, Copy, MaskedFill, Relu, LeakyRelu,
                 Threshold, Hardtanh, AddRelu, ReluDropout>;

@@ -1,6 +1,6 @@
 // Chooses the instruction set and the kind of store, and spreads the loops over
 // threads.
-#include "launch.h"
+#include "cpu_launch.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
@@ -11,7 +11,7 @@
 #include <unistd.h>
 #endif
 
-#include "loops.h"
+#include "../kernels/cpu/loops.h"
 
 namespace safe_ops::cpu {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <ATen/core/Generator.h>
 
-#include "../kernels.h"
+#include "../kernels/kernels.h"
 
 namespace safe_ops::cpu {
 

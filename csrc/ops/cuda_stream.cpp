@@ -1,4 +1,4 @@
-#include "stream.h"
+#include "../kernels/cuda/stream.h"
 
 #include <c10/cuda/CUDAStream.h>
 

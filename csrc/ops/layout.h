@@ -1,4 +1,5 @@
-// Memory order, as in safe_ops/_layout.py. An order lists dimensions, outermost first.
+// Memory order, as in safe_ops/_kernels/layout.py. An order lists dimensions, outermost
+// first.
 #pragma once
 
 #include <ATen/EmptyTensor.h>

@@ -1,4 +1,4 @@
-// The C++ twin of safe_ops/_autograd.py, which small tensors need to match stock's
+// The C++ twin of safe_ops/_ops/autograd.py, which small tensors need to match stock's
 // speed.
 #include "node.h"
 

@@ -7,8 +7,9 @@
 
 #include <array>
 #include <optional>
+#include <string_view>
 
-#include "kernels.h"
+#include "../kernels/kernels.h"
 
 namespace safe_ops {
 
@@ -17,11 +18,13 @@ void set_cuda_kernels(const Kernels* kernels);
 std::optional<DType> kernel_type(at::ScalarType type);
 
 struct Traits {
+  const char* name;
   Gate gate;
   bool sets_bit, binary, anchored;
   int backward;
 };
 const Traits& traits_of(int formula);
+int code_of(std::string_view formula);
 
 // A formula and its constants.
 struct Call {

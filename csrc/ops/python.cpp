@@ -2,6 +2,7 @@
 #include "python.h"
 
 #include <torch/csrc/autograd/python_cpp_function.h>
+#include <torch/csrc/utils/python_strings.h>
 
 #include <typeindex>
 
@@ -41,23 +42,23 @@ bool read_number(PyObject* object, double& value) {
   return !overflow;
 }
 
-// activate(x, code, a, b, inplace, operand) -> Tensor | None. It bypasses pybind11's
-// argument parsing, which would be a tenth of a small op's time.
+// activate(formula, x, inplace, operand, *constants) -> Tensor | None. It bypasses
+// pybind11's argument parsing, which would be a tenth of a small op's time.
 PyObject* activate(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 6 && PyLong_Check(args[1]),
-                   "activate() takes six arguments");
-  Call call{int(PyLong_AsLong(args[1]))};
-  const bool has_operand = args[5] != Py_None;
-  if (!THPVariable_CheckExact(args[0]) || !read_number(args[2], call.a) ||
-      !read_number(args[3], call.b) || !PyBool_Check(args[4]) ||
-      (has_operand && !THPVariable_CheckExact(args[5])))
+  TORCH_CHECK_TYPE(count >= 4 && count <= 6, "activate() takes four to six arguments");
+  Call call{code_of(THPUtils_unpackStringView(args[0]))};
+  const bool has_operand = args[3] != Py_None;
+  if (!THPVariable_CheckExact(args[1]) || !PyBool_Check(args[2]) ||
+      (has_operand && !THPVariable_CheckExact(args[3])) ||
+      (count > 4 && !read_number(args[4], call.a)) ||
+      (count > 5 && !read_number(args[5], call.b)))
     Py_RETURN_NONE;
-  const at::Tensor operand = has_operand ? THPVariable_Unpack(args[5]) : at::Tensor();
+  const at::Tensor operand = has_operand ? THPVariable_Unpack(args[3]) : at::Tensor();
   at::Tensor out;
   {
     const py::gil_scoped_release no_gil;
-    out = try_activate(THPVariable_Unpack(args[0]), call, args[4] == Py_True, operand);
+    out = try_activate(THPVariable_Unpack(args[1]), call, args[2] == Py_True, operand);
   }
   return THPVariable_Wrap(std::move(out));
   END_HANDLE_TH_ERRORS
@@ -83,12 +84,13 @@ void python::spare_producer(const at::Tensor& x) {
 at::Tensor python::apply_mask(const at::Tensor& grad, const at::Tensor& mask,
                               const at::Tensor& order, const Call& call,
                               const std::vector<at::Tensor>& anchored_to) {
-  return call_back(callbacks.apply_mask, grad, mask, order, call.formula, call.a,
-                   anchored_to);
+  return call_back(callbacks.apply_mask, grad, mask, order,
+                   traits_of(call.formula).name, call.a, anchored_to);
 }
 
 at::Tensor python::intercept(const at::Tensor& x, const Call& call, bool inplace) {
-  return call_back(callbacks.intercept, x, call.formula, call.a, inplace);
+  return call_back(callbacks.intercept, x, traits_of(call.formula).name, call.a,
+                   inplace);
 }
 
 void bind_autograd(py::module_& module) {

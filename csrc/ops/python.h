@@ -3,7 +3,7 @@
 
 #include <torch/csrc/autograd/function.h>
 
-#include "../primitives.h"
+#include "primitives.h"
 
 namespace safe_ops::python {
 

@@ -10,7 +10,7 @@
 
 namespace safe_ops::guard {
 
-// Who asks for a writable pointer. safe_ops/_guard/sites.py numbers the sites.
+// Who asks for a writable pointer. safe_ops/_saved/sites.py numbers the sites.
 struct Writer {
   int64_t site = -1;
   bool is_batch_norm = false;  // It may be updating the statistics that it just saved.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from .. import _private
+from .. import _torch_internals as internals
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the sources inside the package; a checkout has them beside it.
@@ -76,17 +76,17 @@ def loop_flags(isa: str) -> tuple[str, ...]:
 
 
 def _torch_flags() -> tuple[str, ...]:
-    return "-std=c++20", "-O2", f"-D_GLIBCXX_USE_CXX11_ABI={_private.cxx11_abi()}"
+    return "-std=c++20", "-O2", f"-D_GLIBCXX_USE_CXX11_ABI={internals.cxx11_abi()}"
 
 
 def cpu_recipe() -> Recipe:
-    core = ["primitives.cpp", "cpu/launch.cpp", "autograd/node.cpp", "autograd/patch.cpp"]
-    bindings = ["module.cpp", "autograd/python.cpp"]
+    core = ["ops/primitives.cpp", "ops/cpu_launch.cpp", "ops/node.cpp", "ops/patch.cpp"]
+    bindings = ["module.cpp", "ops/python.cpp"]
     flags = [*_torch_flags(), *_SHARED]
     link = ["-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"]
     if torch.__version__ >= "2.13.0.dev0":  # The release that brought set_materializer.
-        core += ["guard/barrier.cpp", "guard/engine.cpp"]
-        bindings.append("guard/hooks.cpp")
+        core += ["saved/barrier.cpp", "saved/engine.cpp"]
+        bindings.append("saved/hooks.cpp")
         flags.append("-DSAFE_OPS_WRITE_BARRIER")
     # at::parallel_for runs on one thread unless its caller is compiled with OpenMP.
     if sys.platform == "darwin":
@@ -96,7 +96,7 @@ def cpu_recipe() -> Recipe:
         flags.append("-fopenmp")
         link.append("-fopenmp")
     loops = [
-        Unit(("cpu/loops.cpp",), (*loop_flags(isa), *_SHARED))
+        Unit(("kernels/cpu/loops.cpp",), (*loop_flags(isa), *_SHARED))
         for isa in ("plain", *_FAMILIES.get(platform.machine(), ()))
     ]
     heavy = [Unit(tuple(part), tuple(flags), True) for part in (bindings, core)]
@@ -110,8 +110,8 @@ def cuda_recipe(architectures: Iterable[int] = ()) -> Recipe:
     targets += [f"-gencode=arch=compute_{a},code=compute_{a}" for a in archs[-1:]]
     shared = f"-Xcompiler={','.join(_SHARED)}"
     units = (
-        Unit(("cuda/kernels.cu",), ("-std=c++17", "-O3", "-fmad=false", shared, *targets)),
-        Unit(("cuda/stream.cpp",), (*_torch_flags(), shared), True),
+        Unit(("kernels/cuda/kernels.cu",), ("-std=c++17", "-O3", "-fmad=false", shared, *targets)),
+        Unit(("ops/cuda_stream.cpp",), (*_torch_flags(), shared), True),
     )
     variant = "".join(f"-sm{a}" for a in archs)
     return Recipe("cuda", units, ("-lc10", "-lc10_cuda"), variant)

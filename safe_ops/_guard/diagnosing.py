@@ -10,20 +10,20 @@ from typing import Any, overload
 
 from torch import Tensor
 
-from .. import _private
-from .._private import Hooks
-from . import records, sites
+from .. import _torch_internals as internals
+from .._saved import records, sites
+from .._saved.hooks import FunctionT, Guard, Policy
+from .._saved.records import Record, State
+from .._saved.writes import WriteMode
+from .._torch_internals import Hooks
 from .errors import CURES, InplaceError, place
-from .hooks import FunctionT, Guard, Policy
-from .records import Record, State
-from .writes import WriteMode
 
 _ACTIVATIONS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh")
 
 
 def _is_module_input(storage: int) -> bool:
     """Whether some running module was called with this storage as its first argument."""
-    code = _private.module_call_code()
+    code = internals.module_call_code()
     calls = (frame.f_locals.get("args") for frame in sites.stack() if frame.f_code is code)
     return any(args and records.storage_of(args[0]) == storage for args in calls)
 
@@ -68,11 +68,11 @@ class _Trace(Record):
         """The op that saved it, and whether as its own output."""
         if sites.called_by_checkpoint():
             return "checkpoint", False
-        node = _private.running_node()
+        node = internals.running_node()
         if node is None:
             return "an op", False
         name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
-        is_output = self.facts.producer == _private.sequence_number(node)
+        is_output = self.facts.producer == internals.sequence_number(node)
         if name == records.VIEW_ADAPTER:  # An op saves its output just after it writes.
             name = self.last_write if is_output else "an in-place op"
         return name, is_output
@@ -104,7 +104,7 @@ class _Diagnosis(Policy):
         def unpack(trace: _Trace) -> Tensor:
             return self.judge(trace, None)
 
-        return self.pack, _private.never_compiled(unpack)
+        return self.pack, internals.never_compiled(unpack)
 
     def hooks_over(self, foreign: Hooks) -> Hooks:
         def pack(tensor: Tensor) -> tuple[_Trace, Any]:
@@ -113,7 +113,7 @@ class _Diagnosis(Policy):
         def unpack(packed: tuple[_Trace, Any]) -> Tensor:
             return self.judge(packed[0], foreign[1](packed[1]))
 
-        return _private.never_compiled(pack), _private.never_compiled(unpack)
+        return internals.never_compiled(pack), internals.never_compiled(unpack)
 
     def enter(self) -> None:
         self.stopped_at = math.inf
@@ -129,9 +129,9 @@ class _Diagnosis(Policy):
         self.judge(packed, None)
         packed.is_spared = True
 
-    @_private.never_compiled
+    @internals.never_compiled
     def pack(self, tensor: Tensor, keep_alive: bool = True) -> _Trace:
-        with _private.outside_dispatch_modes():
+        with internals.outside_dispatch_modes():
             held = records.hold(tensor, self.ledger, keep_alive)
             siblings = self.by_storage.setdefault(records.storage_of(tensor), weakref.WeakSet())
             return _Trace(held, tensor, siblings, self.last_write)
@@ -146,7 +146,7 @@ class _Diagnosis(Policy):
         """The tensor for backward, unless it was overwritten. Foreign hooks offer theirs."""
         if trace.is_filled_by_its_op():
             return trace.held.live() if theirs is None else theirs
-        with _private.outside_dispatch_modes():
+        with internals.outside_dispatch_modes():
             if theirs is not None:  # They may have kept or recomputed the right values.
                 at_fault = trace.is_overwritten() and trace.differs_from(theirs)
                 at_fault = at_fault and not trace.is_running_statistic()

@@ -11,13 +11,14 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from .. import _private
-from .._private import Hooks
-from . import recomputation, records, sites
+from .. import _torch_internals as internals
+from .._saved import records, sites
+from .._saved.hooks import FunctionT, Guard, Policy
+from .._saved.records import Record, Snapshot, State
+from .._torch_internals import Hooks
+from . import recomputation
 from .errors import PARAMETER_CURE, InplaceError, StaleParameterWarning, place
-from .hooks import FunctionT, Guard, Policy
 from .recomputation import Cure, Moment
-from .records import Record, Snapshot, State
 
 Parameters = Literal["warn", "allow", "raise"]
 # Lets Python's default filter show a line's warning once, however many guards are made.
@@ -80,16 +81,16 @@ class _Protection(Policy):
                 return theirs
             return self._use_copy(record)
 
-        return _private.never_compiled(pack), _private.never_compiled(unpack)
+        return internals.never_compiled(pack), internals.never_compiled(unpack)
 
     def _enter_region(self) -> Moment:
         # Nothing else tells when these were overwritten.
         for snapshot in list(_snapshots):
             if snapshot.copied_at == math.inf and snapshot.version_moved():
                 snapshot.copied_at = records.now()
-        return Moment(records.now(), _private.next_sequence_number())
+        return Moment(records.now(), internals.next_sequence_number())
 
-    @_private.never_compiled
+    @internals.never_compiled
     def pack(self, tensor: Tensor, keep_alive: bool = True) -> Any:
         if _snapshots and sites.called_by_checkpoint():
             self._enter_region()
@@ -102,7 +103,7 @@ class _Protection(Policy):
                 self.ledger.note_blind_spot()
         return held
 
-    @_private.never_compiled
+    @internals.never_compiled
     def unpack(self, held: Any) -> Tensor:
         record = Record(held)
         self._note_if_checkpoint_input(record)
@@ -118,7 +119,7 @@ class _Protection(Policy):
         return self._use_copy(record) if record.state is State.COPIED else record.original()
 
     def _note_if_checkpoint_input(self, record: Record) -> None:
-        node = _private.running_node()
+        node = internals.running_node()
         if sites.called_by_checkpoint() or (node and "Checkpoint" in node.name()):
             moment = Moment(record.held.saved_at, record.facts.next_node)
             recomputation.note_region(moment, record.facts.storage)

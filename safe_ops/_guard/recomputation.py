@@ -10,7 +10,7 @@ import threading
 import weakref
 from typing import NamedTuple
 
-from .. import _private
+from .. import _torch_internals as internals
 
 
 class Moment(NamedTuple):
@@ -52,14 +52,14 @@ _lock = threading.Lock()
 
 
 def _current() -> _Backward:
-    number = _private.running_backward()
+    number = internals.running_backward()
     with _lock:
         backward = _running.get(number)
         if backward is None:
             backward = _Backward()
             if number >= 0:  # The engine holds the callback, and so this, until it ends.
                 _running[number] = backward
-                _private.after_backward(backward.finish)
+                internals.after_backward(backward.finish)
     return backward
 
 

@@ -21,13 +21,6 @@ class Backend(NamedTuple):
     reason: str
 
 
-def _decline(*arguments: Any) -> None:
-    return None
-
-
-# The C++ node, once some device is served by it. It returns None for a call that it
-# does not take: see try_activate in csrc/autograd/node.h.
-try_activate: Callable[..., torch.Tensor | None] = _decline
 _chosen: dict[str, Backend] = {}
 _lock = threading.RLock()
 
@@ -89,7 +82,6 @@ def _choose(device: torch.device) -> tuple[Backend, list[str]]:
 
 
 def backend_for(device: torch.device) -> Backend:
-    global try_activate
     if backend := _chosen.get(device.type):
         return backend
     if device.type == "cuda":
@@ -104,7 +96,6 @@ def backend_for(device: torch.device) -> Backend:
         _chosen[device.type] = backend
         if backend.name in ("cpp", "cuda"):
             native.load_cpu().serve(device.type, True)
-            try_activate = native.load_cpu().activate
     if failures:
         warnings.warn(
             f"safe_ops is using its {backend.name} backend on {device.type}, which gives "

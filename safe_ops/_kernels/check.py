@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._formulas import ADD_RELU, LEAK, LEAKY_RELU, RELU, SELECT
 from . import reference
 from .interface import Kernels
 
@@ -26,14 +25,14 @@ def _results(kernels: Any, device: torch.device) -> Iterator[tuple[str, Tensor]]
     kernels.pack(x > 1, True, mask)
     yield "pack", mask.clone()
     for formula, dtype in (
-        (RELU, torch.float32),
-        (SELECT, torch.float32),
-        (ADD_RELU, torch.float64),
-        (LEAKY_RELU, torch.float16),
-        (LEAK, torch.bfloat16),
+        ("relu", torch.float32),
+        ("select", torch.float32),
+        ("add_relu", torch.float64),
+        ("leaky_relu", torch.float16),
+        ("leak", torch.bfloat16),
     ):
         values, out = _sample(210, device, dtype), new(210, dtype=dtype)
-        other = values[10:15] if formula == ADD_RELU else None
+        other = values[10:15] if formula == "add_relu" else None
         kernels.map(formula, 0.3, 0.0, values, other, 2, out, mask)
         yield f"map in {dtype}", out
         yield f"the mask in {dtype}", mask.clone()

@@ -1,76 +1,115 @@
-"""The table of elementwise ops, each with its arithmetic in plain PyTorch.
+"""The elementwise ops, each defined once for plain PyTorch and for Triton.
 
-A row's code is its place in ``Formulas`` of csrc/formulas.h.
+An expression is the arithmetic of one element. It is given the input ``x``, a second input
+``other``, the constants ``a`` and ``b``, and its mask bit, and returns the result and the
+bit. Triton compiles the same source, so it may use only operators, ``where`` and
+``rectify``. csrc/kernels/formulas.h has a functor of the same name for each.
 """
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, where
+from torch import relu as rectify
 from torch.nn import functional as F
 
-# (x, other, a, b, bit) -> (result, bit)
-Expression = Callable[[Tensor, Any, float, float, Any], tuple[Tensor, Any]]
+Result = tuple[Tensor, Tensor]
+Expression = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Result]
+# Stock's op, given the same five arguments, with the constants as numbers.
+Stock = Callable[[Tensor, Tensor, float, float, Tensor], Tensor]
 
 
 class Formula(NamedTuple):
     name: str
-    # The formula that maps a gradient, given the same constant a.
-    backward: int
     expression: Expression
+    stock: Stock
+    # The formula that maps a gradient, given the same constant a.
+    backward: str
     # Whether it reads its bit, and what a true flag from the caller then means.
     gate: Literal["pass", "block"] | None = None
     # An activation sets the bit. Stock's gradient then has an edge to its input.
     activation: bool = False
+    binary: bool = False
+
+    def apply(self, x: Tensor, other: Any, a: float, b: float, bit: Any) -> Result:
+        """Run the expression in plain PyTorch."""
+        return self.expression(x, other, x.new_full((), a), x.new_full((), b), bit)
 
 
-FORMULAS: list[Formula] = []
+def _formula(stock: Stock, backward: str = "", **traits: Any) -> Callable[[Expression], Formula]:
+    return lambda f: Formula(f.__name__, f, stock, backward or f.__name__, **traits)
 
 
-def _row(name: str, backward: int | None, expression: Expression, **traits: Any) -> int:
-    code = len(FORMULAS)
-    FORMULAS.append(Formula(name, code if backward is None else backward, expression, **traits))
-    return code
+def _activation(stock: Stock, backward: str, **traits: Any) -> Callable[[Expression], Formula]:
+    return _formula(stock, backward, activation=True, **traits)
 
 
-def _linear(name: str, function: Callable[[Tensor, float, Tensor], Tensor]) -> int:
-    """A backward map. Being linear and diagonal, it is its own backward."""
-    return _row(name, None, lambda x, _, a, b, bit: (function(x, a, bit), bit), gate="pass")
+# The four backward maps. Each is linear and diagonal, and so its own backward. They differ
+# on an infinite gradient: a selected zero stays zero, and a product is NaN.
 
 
-def _activation(name: str, backward: int, expression: Expression, **traits: Any) -> int:
-    return _row(name, backward, expression, activation=True, **traits)
+@_formula(lambda x, _, a, b, bit: x.masked_fill(~bit, 0), gate="pass")
+def select(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
+    return where(bit, x, 0.0), bit
 
 
-def _relu(x: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.relu(x), ~(x <= 0)  # NaN must pass, so negate <=.
+@_formula(lambda x, _, a, b, bit: x.where(bit, x * a), gate="pass")
+def leak(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
+    return where(bit, x, x * a), bit
 
 
-def _relu_dropout(x: Tensor, scale: float, kept: Tensor) -> tuple[Tensor, Tensor]:
-    result, passes = _relu(x)
-    return result * (kept.to(x.dtype) * scale), passes & kept
+@_formula(lambda x, _, a, b, bit: x * bit * a, gate="pass")
+def dropout(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
+    return x * where(bit, a, 0.0), bit
 
 
-# These differ on an infinite gradient: a selected zero stays zero, a product is NaN.
-SELECT = _linear("select", lambda x, a, bit: torch.where(bit, x, 0))
-LEAK = _linear("leak", lambda x, a, bit: torch.where(bit, x, x * a))
-DROPOUT = _linear("dropout", lambda x, a, bit: x * (bit.to(x.dtype) * a))
-SELECT_SCALED = _linear("select_scaled", lambda x, a, bit: torch.where(bit, x * a, 0))
+@_formula(lambda x, _, a, b, bit: (x * a).masked_fill(~bit, 0), gate="pass")
+def select_scaled(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
+    return where(bit, x * a, 0.0), bit
 
-COPY = _row("copy", None, lambda x, _, a, b, bit: (x, bit))
-MASKED_FILL = _row(
-    "masked_fill", SELECT, lambda x, _, a, b, bit: (torch.where(bit, x, a), bit), gate="block"
-)
-RELU = _activation("relu", SELECT, lambda x, *_: _relu(x))
-LEAKY_RELU = _activation("leaky_relu", LEAK, lambda x, _, a, b, bit: (F.leaky_relu(x, a), x > 0))
-THRESHOLD = _activation(
-    "threshold", SELECT, lambda x, _, a, b, bit: (F.threshold(x, a, b), ~(x <= a))
-)
-HARDTANH = _activation(
-    "hardtanh", SELECT, lambda x, _, a, b, bit: (x.clamp(a, b), (x > a) & (x < b))
-)
-ADD_RELU = _activation("add_relu", SELECT, lambda x, other, *_: _relu(x + other))
-RELU_DROPOUT = _activation(
-    "relu_dropout", SELECT_SCALED, lambda x, _, a, b, bit: _relu_dropout(x, a, bit), gate="pass"
-)
+
+@_formula(lambda x, *_: x.clone())
+def copy(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
+    return x, bit
+
+
+@_formula(lambda x, _, a, b, bit: x.masked_fill(~bit, a), "select", gate="block")
+def masked_fill(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
+    return where(bit, x, a), bit
+
+
+@_activation(lambda x, *_: torch.relu(x), "select")
+def relu(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
+    return rectify(x), ~(x <= 0)  # NaN must pass, so negate <=.
+
+
+@_activation(lambda x, _, a, b, bit: F.leaky_relu(x, a), "leak")
+def leaky_relu(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
+    bit = x > 0
+    return where(bit, x, x * a), bit
+
+
+@_activation(lambda x, _, a, b, bit: F.threshold(x, a, b), "select")
+def threshold(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
+    bit = ~(x <= a)
+    return where(bit, x, b), bit
+
+
+@_activation(lambda x, _, a, b, bit: F.hardtanh(x, a, b), "select")
+def hardtanh(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
+    return where(x < a, a, where(x > b, b, x)), (x > a) & (x < b)
+
+
+@_activation(lambda x, other, *_: torch.relu(x + other), "select", binary=True)
+def add_relu(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
+    total = x + other
+    return rectify(total), ~(total <= 0)
+
+
+@_activation(lambda x, _, a, b, bit: torch.relu(x) * bit * a, "select_scaled", gate="pass")
+def relu_dropout(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
+    return rectify(x) * where(bit, a, 0.0), bit & ~(x <= 0)
+
+
+FORMULAS = {row.name: row for row in list(globals().values()) if isinstance(row, Formula)}

@@ -1,4 +1,4 @@
-"""What a backend provides. csrc/kernels.h gives the same contract in full."""
+"""What a backend provides. csrc/kernels/kernels.h gives the same contract in full."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -14,7 +14,7 @@ class Kernels(Protocol):
 
     def map(
         self,
-        formula: int,
+        formula: str,
         a: float,
         b: float,
         x: Tensor,

@@ -1,4 +1,4 @@
-"""Memory order, as in csrc/autograd/layout.h. An order lists dimensions, outermost first."""
+"""Memory order, as in csrc/ops/layout.h. An order lists dimensions, outermost first."""
 
 import math
 from collections.abc import Sequence

@@ -14,8 +14,6 @@ from .._build.recipes import Recipe
 
 _extension: Any = None
 _failure: _build.BuildError | None = None
-# Each is given the extension once it is loaded. The layers above add to this.
-on_load: list[Callable[[Any], None]] = []
 
 
 def _open(recipe: Recipe, found: Iterable[Path], load: Callable[[Path], Any]) -> Any:
@@ -53,8 +51,11 @@ def load_cpu() -> Any:
         except _build.BuildError as error:
             _failure = error
             raise
-        for connect in on_load:
-            connect(_extension)
+    return _extension
+
+
+def loaded() -> Any:
+    """The extension if it has been loaded, and else None."""
     return _extension
 
 

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _layout, _private
-from ._backends import backend_for
-from ._backends.interface import Kernels
-from ._formulas import ADD_RELU, COPY, FORMULAS
+from .. import _torch_internals as internals
+from . import layout
+from .backends import backend_for
+from .formulas import FORMULAS
+from .interface import Kernels
 
 _library = torch.library.Library("safe_ops", "FRAGMENT")
 
@@ -27,7 +28,7 @@ def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., A
     def register(function: Callable[..., Any]) -> Any:
         name = function.__name__
         _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-        _library.impl(name, _private.never_compiled(function), "CompositeExplicitAutograd")
+        _library.impl(name, internals.never_compiled(function), "CompositeExplicitAutograd")
         torch.library.register_fake(f"safe_ops::{name}", fake, lib=_library)
         return getattr(torch.ops.safe_ops, name).default
 
@@ -53,7 +54,7 @@ def check_bytes(name: str, tensor: Tensor, count: int) -> None:
         )
 
 
-def new_order(order: _layout.Order) -> Tensor:
+def new_order(order: layout.Order) -> Tensor:
     """An order as a tensor, so that it is saved, offloaded and recomputed with its mask."""
     return torch.tensor(order, dtype=torch.uint8, device="cpu")
 
@@ -64,7 +65,7 @@ def fake_order(x: Tensor) -> Tensor:
 
 def read_order(order: Tensor, dims: int) -> list[int]:
     check_bytes("order", order, dims)
-    with _private.outside_transforms():
+    with internals.outside_transforms():
         listed = order.tolist()
     if sorted(listed) != list(range(dims)):
         raise RuntimeError(f"safe_ops: {listed} is no order of {dims} dimensions")
@@ -76,7 +77,7 @@ def _new_mask(x: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _writing(out: Tensor, order: _layout.Order) -> Iterator[Tensor]:
+def _writing(out: Tensor, order: layout.Order) -> Iterator[Tensor]:
     """A flat tensor whose contents end up in out."""
     target = out.data.permute(order)  # .data has a version counter of its own.
     flat = target.contiguous().view(-1)
@@ -88,40 +89,40 @@ def _writing(out: Tensor, order: _layout.Order) -> Iterator[Tensor]:
 
 
 def _activate(
-    x: Tensor, out: Tensor, operand: Tensor | None, formula: int, a: float, b: float
+    x: Tensor, out: Tensor, operand: Tensor | None, formula: str, a: float, b: float
 ) -> tuple[Tensor, Tensor]:
     row = FORMULAS[formula]
-    wanted = torch.bool if row.gate else x.dtype if formula == ADD_RELU else None
+    wanted = torch.bool if row.gate else x.dtype if row.binary else None
     if (None if operand is None else operand.dtype) != wanted:
         raise RuntimeError(f"safe_ops: {row.name} needs an operand of type {wanted}")
     kernels = kernels_for(x) if operand is None else kernels_for(x, operand)
-    order, mask = _layout.order_of(out), _new_mask(x)
+    order, mask = layout.order_of(out), _new_mask(x)
     other, repeat = None, 1
     if operand is not None and row.gate:
-        flags = _layout.flatten(operand.expand(x.shape), order)
+        flags = layout.flatten(operand.expand(x.shape), order)
         kernels.pack(flags, row.gate == "block", mask)
     elif operand is not None:
-        shared = _private.storage_id(operand) == _private.storage_id(out)
-        other, repeat = _layout.flatten_broadcast(
+        shared = internals.storage_id(operand) == internals.storage_id(out)
+        other, repeat = layout.flatten_broadcast(
             operand.clone() if shared else operand, x.shape, order
         )
     with _writing(out, order) as flat:
         if x.numel():
-            source = flat if out is x else _layout.flatten(x, order)
+            source = flat if out is x else layout.flatten(x, order)
             kernels.map(formula, a, b, source, other, repeat, flat, mask)
     return mask, new_order(order)
 
 
-_ACTIVATE = "Tensor? operand, int formula, float a, float b"
+_ACTIVATE = "Tensor? operand, str formula, float a, float b"
 
 
 @operator(
     f"(Tensor x, {_ACTIVATE}) -> (Tensor, Tensor, Tensor)",
-    lambda x, *_: (_layout.empty_like(x), _new_mask(x), fake_order(x)),
+    lambda x, *_: (layout.empty_like(x), _new_mask(x), fake_order(x)),
 )
 def activate(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """A formula's result, its mask, and the order of the bits in that mask."""
-    out = _layout.empty_like(x)
+    out = layout.empty_like(x)
     return out, *_activate(x, out, *arguments)
 
 
@@ -133,23 +134,23 @@ def activate_(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 @operator(
-    "(Tensor grad, Tensor mask, Tensor order, int formula, float a) -> Tensor",
-    lambda grad, *_: _layout.empty_like(grad),
+    "(Tensor grad, Tensor mask, Tensor order, str formula, float a) -> Tensor",
+    lambda grad, *_: layout.empty_like(grad),
 )
-def apply_mask(grad: Tensor, mask: Tensor, order: Tensor, formula: int, a: float) -> Tensor:
+def apply_mask(grad: Tensor, mask: Tensor, order: Tensor, formula: str, a: float) -> Tensor:
     check_bytes("mask", mask, (grad.numel() + 7) // 8)
     if FORMULAS[formula].backward != formula:
-        raise RuntimeError(f"safe_ops: {FORMULAS[formula].name} is not a backward map")
+        raise RuntimeError(f"safe_ops: {formula} is not a backward map")
     kernels, dims = kernels_for(grad, mask), read_order(order, grad.dim())
-    out = _layout.empty_like(grad)
+    out = layout.empty_like(grad)
     if grad.numel():
         with _writing(out, dims) as flat:
-            source = _layout.flatten(grad, dims)
+            source = layout.flatten(grad, dims)
             kernels.map(formula, a, 0.0, source, None, 1, flat, mask.contiguous())
     return out
 
 
-def _lines(x: Tensor, dim: int, order: _layout.Order) -> tuple[int, int, int]:
+def _lines(x: Tensor, dim: int, order: layout.Order) -> tuple[int, int, int]:
     sizes, place = [x.size(d) for d in order], order.index(dim)
     return math.prod(sizes[:place]), sizes[place], math.prod(sizes[place + 1 :])
 
@@ -164,14 +165,14 @@ def _index_shape(x: Tensor, dim: int) -> list[int]:
 )
 def argmax(x: Tensor, dim: int) -> Tensor:
     """``x.argmax(dim, keepdim=True)``."""
-    order = _layout.order_of(x)
+    order = layout.order_of(x)
     outer, size, inner = _lines(x, dim, order)
     if not size:
         raise IndexError("safe_ops: an empty line has no argmax")
     index = x.new_empty(_index_shape(x, dim), dtype=torch.int64)
     if x.numel():
         with _writing(index, order) as flat:
-            lines = _layout.flatten(x, order).view(outer, size, inner)
+            lines = layout.flatten(x, order).view(outer, size, inner)
             kernels_for(x).argmax(lines, flat.view(outer, inner))
     return index
 
@@ -179,26 +180,26 @@ def argmax(x: Tensor, dim: int) -> Tensor:
 def _put(x: Tensor, out: Tensor, index: Tensor, dim: int, value: float, clear: bool) -> None:
     if list(index.shape) != _index_shape(x, dim) or index.is_floating_point():
         raise RuntimeError(f"safe_ops: index must be integers of shape {_index_shape(x, dim)}")
-    kernels, order = kernels_for(x, index), _layout.order_of(out)
+    kernels, order = kernels_for(x, index), layout.order_of(out)
     outer, size, inner = _lines(x, dim, order)
-    winners = _layout.flatten(index.long(), order).view(outer, inner)
+    winners = layout.flatten(index.long(), order).view(outer, inner)
     with _writing(out, order) as flat:
         if not x.numel():
             return
         if clear:
             flat.zero_()
         elif out is not x:
-            kernels.map(COPY, 0.0, 0.0, _layout.flatten(x, order), None, 1, flat, None)
+            kernels.map("copy", 0.0, 0.0, layout.flatten(x, order), None, 1, flat, None)
         kernels.put(flat.view(outer, size, inner), winners, value)
 
 
 _PUT = "Tensor index, int dim, float value, bool clear"
 
 
-@operator(f"(Tensor x, {_PUT}) -> Tensor", lambda x, *_: _layout.empty_like(x))
+@operator(f"(Tensor x, {_PUT}) -> Tensor", lambda x, *_: layout.empty_like(x))
 def put(x: Tensor, *arguments: Any) -> Tensor:
     """``x.scatter(dim, index, value)``, or with clear the same on zeros."""
-    out = _layout.empty_like(x)
+    out = layout.empty_like(x)
     _put(x, out, *arguments)
     return out
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._formulas import FORMULAS
+from .formulas import FORMULAS
 from .interface import Window
 
 
@@ -28,7 +28,7 @@ def widen(x: Tensor) -> Tensor:
 
 
 def map(
-    formula: int,
+    formula: str,
     a: float,
     b: float,
     x: Tensor,
@@ -41,7 +41,7 @@ def map(
     if other is not None:
         x, other = x.view(-1, other.numel(), repeat), widen(other)[:, None]
     bits = unpack(mask, x.numel()) if row.gate and mask is not None else None
-    result, bits = row.expression(widen(x), other, a, b, bits)
+    result, bits = row.apply(widen(x), other, a, b, bits)
     out.copy_(result.view(-1))
     if row.activation and mask is not None:
         pack(bits.view(-1), False, mask)

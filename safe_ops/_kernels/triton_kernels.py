@@ -9,6 +9,9 @@ which these are tested, rounds it wrongly.
 # mypy: disable-error-code="no-untyped-def"
 # Triton reads annotations as types of its own, and has none for a pointer or a block.
 
+import functools
+import types
+
 import triton
 import triton.language as tl
 
@@ -37,34 +40,20 @@ def _constant(bits, like):
 
 
 @triton.jit
-def _formula(NAME: tl.constexpr, x, other, a, b, bit):
-    """As in csrc/formulas.h. tl.maximum would drop NaN, so these all use tl.where."""
-    if NAME == "select":
-        x = tl.where(bit, x, 0.0)
-    elif NAME == "leak":
-        x = tl.where(bit, x, x * a)
-    elif NAME == "dropout":
-        x = x * tl.where(bit, a, 0.0)
-    elif NAME == "select_scaled":
-        x = tl.where(bit, x * a, 0.0)
-    elif NAME == "masked_fill":
-        x = tl.where(bit, x, a)
-    elif NAME == "relu":
-        x, bit = tl.where(x < 0, 0.0, x), ~(x <= 0)
-    elif NAME == "leaky_relu":
-        x, bit = tl.where(x > 0, x, x * a), x > 0
-    elif NAME == "threshold":
-        x, bit = tl.where(x <= a, b, x), ~(x <= a)
-    elif NAME == "hardtanh":
-        x, bit = tl.where(x < a, a, tl.where(x > b, b, x)), (x > a) & (x < b)
-    elif NAME == "add_relu":
-        x += other
-        x, bit = tl.where(x < 0, 0.0, x), ~(x <= 0)
-    elif NAME == "relu_dropout":
-        x, bit = tl.where(x < 0, 0.0, x) * tl.where(bit, a, 0.0), bit & ~(x <= 0)
-    else:
-        tl.static_assert(NAME == "copy")
-    return x, bit
+def _where(condition, chosen, other):
+    return tl.where(condition, chosen, other)
+
+
+@triton.jit
+def _rectify(x):
+    return tl.where(x < 0, 0.0, x)  # tl.maximum would drop NaN.
+
+
+@functools.cache
+def compiled(expression):
+    """An expression of formulas.py, with Triton's words in the place of PyTorch's."""
+    words = {"where": _where, "rectify": _rectify, "Tensor": tl.tensor, "Result": None, "tl": tl}
+    return triton.jit(types.FunctionType(expression.__code__, {**words, "__name__": __name__}))
 
 
 @triton.jit
@@ -85,7 +74,7 @@ def _map_block(
     period,
     a,
     b,
-    NAME: tl.constexpr,
+    FORMULA: tl.constexpr,
     READS: tl.constexpr,
     WRITES: tl.constexpr,
     OTHER: tl.constexpr,
@@ -102,7 +91,7 @@ def _map_block(
         second = _widen(tl.load(other + at // repeat % period))
     if READS:
         bit = (tl.load(mask + byte, byte * 8 < count).to(tl.int32)[:, None] >> lane & 1) != 0
-    value, bit = _formula(NAME, value, second, _constant(a, value), _constant(b, value), bit)
+    value, bit = FORMULA(value, second, _constant(a, value), _constant(b, value), bit)
     tl.store(out + at, _narrow(value, out), inside)
     if WRITES:
         _store_bits(mask, byte, bit & inside, count)
@@ -119,7 +108,7 @@ def map_kernel(
     period: tl.int64,
     a: tl.int64,
     b: tl.int64,
-    NAME: tl.constexpr,
+    FORMULA: tl.constexpr,
     READS: tl.constexpr,
     WRITES: tl.constexpr,
     OTHER: tl.constexpr,
@@ -128,28 +117,11 @@ def map_kernel(
     first = tl.program_id(0).to(tl.int64) * BYTES
     byte = first + tl.arange(0, BYTES)
     # Only a block with no bounds check gets 16-byte loads, since count may be any number.
+    data = x, other, out, mask, byte, count, repeat, period, a, b
     if (first + BYTES) * 8 <= count:
-        _map_block(
-            x, other, out, mask, byte, count, repeat, period, a, b, NAME, READS, WRITES, OTHER, True
-        )
+        _map_block(*data, FORMULA, READS, WRITES, OTHER, True)
     else:
-        _map_block(
-            x,
-            other,
-            out,
-            mask,
-            byte,
-            count,
-            repeat,
-            period,
-            a,
-            b,
-            NAME,
-            READS,
-            WRITES,
-            OTHER,
-            False,
-        )
+        _map_block(*data, FORMULA, READS, WRITES, OTHER, False)
 
 
 @triton.jit(do_not_specialize=["count", "invert"])

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._formulas import FORMULAS
 from . import triton_kernels as kernels
+from .formulas import FORMULAS
 from .interface import Window
 
 _BYTES = 128  # Of mask for each program: eight elements for each of its threads.
@@ -34,7 +34,7 @@ def _bits(value: float) -> int:
 
 
 def map(
-    formula: int,
+    formula: str,
     a: float,
     b: float,
     x: Tensor,
@@ -48,7 +48,8 @@ def map(
     operand = "none" if other is None else "same" if period == count else "broadcast"
     tensors = x, x if other is None else other, out, x if mask is None else mask
     numbers = count, repeat, period, _bits(a), _bits(b)
-    traits = (row.name, row.gate is not None, row.activation and mask is not None, operand)
+    writes = row.activation and mask is not None
+    traits = kernels.compiled(row.expression), row.gate is not None, writes, operand
     launch(kernels.map_kernel, count, _BYTES * 8, *tensors, *numbers, *traits, _BYTES)
 
 

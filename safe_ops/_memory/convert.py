@@ -5,21 +5,14 @@ from typing import TypeVar
 
 from torch import nn
 
-from . import modules
-from ._neighbours import LEAN
+from .. import modules
+from .layers import LEAN
 
 Model = TypeVar("Model", bound=nn.Module)
 Exclusion = str | type[nn.Module]
 
-_SAFE: dict[type[nn.Module], type[nn.Module]] = {
-    nn.ReLU: modules.SafeReLU,
-    nn.LeakyReLU: modules.SafeLeakyReLU,
-    nn.ReLU6: modules.SafeReLU6,
-    nn.Hardtanh: modules.SafeHardtanh,
-    nn.Threshold: modules.SafeThreshold,
-    nn.Dropout: modules.SafeDropout,
-    **LEAN,
-}
+_MODULES = [getattr(modules, name) for name in modules.__all__]
+_SAFE = {safe.__base__: safe for safe in _MODULES if safe.__base__ is not nn.Module} | LEAN
 _STOCK = {safe: stock for stock, safe in _SAFE.items()}
 # Tells a converted layer from a Safe layer that the user chose. Pickles hold this name.
 _MARK = "_safe_ops_converted"

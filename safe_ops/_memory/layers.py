@@ -1,4 +1,4 @@
-"""The lean layers that ``convert()`` swaps in. Pickles name them, so they must stay here.
+"""The lean layers that ``convert()`` swaps in.
 
 Each is its stock class with another ``forward``, and has no state of its own.
 """
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F  # noqa: F401  TorchScript looks it up here.
 
-from ._fx import call_as_stock
-from ._linear import is_frozen, without_input
-from ._pooling import try_max_pool1d, try_max_pool2d
+from .._ops.affine import is_frozen, without_input
+from .._ops.fx import call_as_stock
+from .._ops.pooling import try_max_pool1d, try_max_pool2d
 
 # Given the layer, its input and the stock call, returns None where that call should run.
 Attempt = Callable[[Any, Tensor, Callable[[], Tensor]], Tensor | None]
@@ -61,7 +61,7 @@ def _lean(stock: type[nn.Module], attempt: Attempt) -> type[nn.Module]:
         out = attempt(self, input, run_stock)
         return run_stock() if out is None else out
 
-    members = {"forward": forward, "__module__": __name__}
+    members = {"forward": forward, "__module__": "safe_ops._neighbours"}
     LEAN[stock] = type(f"Safe{stock.__name__}", (stock,), members)
     return LEAN[stock]
 

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _patching, _private
-from ._convert import check_model, convert_layer, revert_layer
+from .. import _torch_internals as internals
+from .._patch import patching
+from .convert import check_model, convert_layer, revert_layer
 
 _COLUMNS = ("stock", "convert()", '+ patch(ops="all")')
 
 
 def _storages(tensor: Tensor) -> Iterator[tuple[int, int]]:
     if tensor.layout == torch.strided:
-        yield _private.storage_id(tensor), tensor.untyped_storage().nbytes()
+        yield internals.storage_id(tensor), tensor.untyped_storage().nbytes()
 
 
 def _copied(value: Any) -> Any:
@@ -37,7 +38,7 @@ def _sandboxed(model: nn.Module, inputs: tuple[Any, ...]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng([d.index for d in others], device_type=kind))
         for layer in model.modules():
-            parameters, buffers = _private.state_tables(layer)
+            parameters, buffers = internals.state_tables(layer)
             undo.callback(buffers.update, dict(buffers))
             buffers.update({k: v.clone() for k, v in buffers.items() if v is not None})
             if getattr(layer, "max_norm", None) is not None:  # A lookup rescales its table.
@@ -90,14 +91,14 @@ def bytes_kept(model: nn.Module, *inputs: Any) -> Counter[str]:
 
 
 def _measure(model: nn.Module, inputs: tuple[Any, ...]) -> list[Counter[str]]:
-    with _patching.suspended(), contextlib.ExitStack() as undo:
+    with patching.suspended(), contextlib.ExitStack() as undo:
         for layer in filter(revert_layer, model.modules()):
             undo.callback(convert_layer, layer)
         stock = bytes_kept(model, *inputs)
         for layer in filter(convert_layer, model.modules()):
             undo.callback(revert_layer, layer)
         converted = bytes_kept(model, *inputs)
-        with _patching.patch(ops="all"):
+        with patching.patch(ops="all"):
             return [stock, converted, bytes_kept(model, *inputs)]
 
 

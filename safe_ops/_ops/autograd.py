@@ -1,4 +1,4 @@
-"""The autograd Function of every one-bit op. csrc/autograd/node.cpp is its C++ twin.
+"""The autograd Function of every one-bit op. csrc/ops/node.cpp is its C++ twin.
 
 Forward saves a packed mask and nothing of the input or output. Backward applies that
 mask to the gradient, which is linear and diagonal, and so its own backward.
@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _layout, _primitives, _private
-from ._backends import native, reference
-from ._formulas import ADD_RELU, FORMULAS
-from ._inplace import overwrite, prepare_write, spare_producer
-from ._routing import Route, is_recording, route
+from .._kernels import layout, operators, reference
+from .._kernels.formulas import FORMULAS
+from .inplace import overwrite, prepare_write
+from .routing import Route, is_recording, route
 
 
 def anchor_to(*inputs: Tensor | None) -> Tensor | None:
@@ -35,7 +34,7 @@ def anchored(grad: Tensor, anchor: Tensor | None) -> Tensor:
 class _Step(NamedTuple):
     """All that backward needs besides its saved tensors."""
 
-    formula: int
+    formula: str
     a: float
     anchor: Tensor | None
 
@@ -46,20 +45,20 @@ class SafeMask(torch.autograd.Function):
         ctx: Any,
         input: Tensor,
         operand: Tensor | None,
-        formula: int,
+        formula: str,
         a: float,
         b: float,
         inplace: bool,
         anchor: list[Tensor | None],
     ) -> Tensor:
         if inplace:
-            out, (mask, order) = (input, _primitives.activate_(input, operand, formula, a, b))
+            out, (mask, order) = (input, operators.activate_(input, operand, formula, a, b))
             ctx.mark_dirty(input)
         else:
-            out, mask, order = _primitives.activate(input, operand, formula, a, b)
+            out, mask, order = operators.activate(input, operand, formula, a, b)
         ctx.save_for_backward(mask, order)
         ctx.formula, ctx.a, ctx.anchor = FORMULAS[formula].backward, a, anchor[0]
-        ctx.other_shape = operand.shape if formula == ADD_RELU and operand is not None else None
+        ctx.other_shape = None if operand is None else operand.shape
         return out
 
     @staticmethod
@@ -76,8 +75,8 @@ class SafeMaskGradient(torch.autograd.Function):
         ctx.save_for_backward(mask, order)
         ctx.step = step
         # Stock's gradient has the layout of the activation, and so has ours.
-        grad = _layout.in_order(grad, _primitives.read_order(order, grad.dim()))
-        return _primitives.apply_mask(grad, mask, order, step.formula, step.a)
+        grad = layout.in_order(grad, operators.read_order(order, grad.dim()))
+        return operators.apply_mask(grad, mask, order, step.formula, step.a)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -85,46 +84,36 @@ class SafeMaskGradient(torch.autograd.Function):
 
 
 def apply_mask(
-    grad: Tensor, mask: Tensor, order: Tensor, formula: int, a: float, anchor: Tensor | None
+    grad: Tensor, mask: Tensor, order: Tensor, formula: str, a: float, anchor: Tensor | None
 ) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
-        return _primitives.apply_mask(grad, mask, order, formula, a)
+        return operators.apply_mask(grad, mask, order, formula, a)
     if route(grad) is Route.EAGER:
         result = SafeMaskGradient.apply(grad, mask, order, _Step(formula, a, anchor))
     else:
-        dims = _primitives.read_order(order, grad.dim())
-        bits = _layout.unflatten(reference.unpack(mask, grad.numel()), grad.shape, dims)
-        result, _ = FORMULAS[formula].expression(reference.widen(grad), None, a, 0.0, bits)
+        dims = operators.read_order(order, grad.dim())
+        bits = layout.unflatten(reference.unpack(mask, grad.numel()), grad.shape, dims)
+        result, _ = FORMULAS[formula].apply(reference.widen(grad), None, a, 0.0, bits)
     return anchored(result.to(grad.dtype), anchor)
 
 
-def activate(
+def run(
     op: str,
     way: Route,
+    formula: str,
     input: Tensor,
-    formula: int,
-    a: float,
-    b: float,
     inplace: bool,
     operand: Tensor | None,
+    a: float = 0.0,
+    b: float = 0.0,
 ) -> Tensor:
-    """Run a formula on checked arguments, by any route but the stock one."""
+    """Run a formula on checked arguments, by the compiled or the eager route."""
     if way is Route.COMPILED:
-        out = SafeMask.apply(input, operand, formula, a, b, False, [None])
+        out = SafeMask.apply(input, operand, formula, float(a), float(b), False, [None])
         return overwrite(input, out) if inplace else out
     recording = is_recording(input, operand)
     if inplace:
         prepare_write(op, input, recording)
     anchor = anchor_to(input, operand) if recording and FORMULAS[formula].activation else None
     # In a list the anchor is no input, and so costs an ordinary backward nothing.
-    return SafeMask.apply(input, operand, formula, a, b, inplace, [anchor])
-
-
-@_private.never_compiled
-def _apply_mask_for_node(
-    grad: Tensor, mask: Tensor, order: Tensor, formula: int, a: float, inputs: list[Tensor]
-) -> Tensor:
-    return apply_mask(grad, mask, order, formula, a, anchor_to(*inputs))
-
-
-native.on_load.append(lambda ext: ext.set_node_callbacks(spare_producer, _apply_mask_for_node))
+    return SafeMask.apply(input, operand, formula, float(a), float(b), bool(inplace), [anchor])

@@ -1,13 +1,11 @@
 """Argument checks. Each runs before anything is written, and names the cause."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _private
-from ._routing import Route
+from .. import _torch_internals as internals
 
 
 def check_tensor(op: str, name: str, value: Any) -> None:
@@ -37,14 +35,6 @@ def broadcast_shape(op: str, name: str, input: Tensor, other: Tensor, inplace: b
     return shape
 
 
-def are_plain_constants(dtype: torch.dtype, *constants: Any) -> bool:
-    """Whether these are numbers that fit the type. Stock judges any others."""
-    limit = torch.finfo(dtype).max
-    return all(
-        isinstance(c, int | float) and (abs(c) <= limit or abs(c) == math.inf) for c in constants
-    )
-
-
 def checked_dim(op: str, input: Tensor, dim: int) -> int:
     if not isinstance(dim, int) or isinstance(dim, bool):
         raise TypeError(f"{op}: dim must be an int, not {type(dim).__name__}")
@@ -59,7 +49,7 @@ def checked_dim(op: str, input: Tensor, dim: int) -> int:
     return dim % dims
 
 
-def checked_index(op: str, way: Route, input: Tensor, dim: int, index: Tensor) -> Tensor:
+def checked_index(op: str, input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The index, with the kept dimension."""
     if index.is_floating_point() or index.is_complex() or index.dtype == torch.bool:
         raise TypeError(f"{op}: index must hold integers, not {index.dtype}")
@@ -71,16 +61,14 @@ def checked_index(op: str, way: Route, input: Tensor, dim: int, index: Tensor) -
             f"{op}: index has shape {list(index.shape)}, but an input of shape "
             f"{list(input.shape)} and dim {dim} need {kept} or {dropped}"
         )
-    if way is not Route.STOCK:  # Stock's scatter checks the values itself.
-        _check_range(op, way, index.long(), input.size(dim) if input.dim() else 1)
     return index.reshape(kept)
 
 
-def _check_range(op: str, way: Route, index: Tensor, size: int) -> None:
+def check_range(op: str, index: Tensor, size: int) -> None:
     outside = (index < 0) | (index >= size)
-    if way is Route.COMPILED or index.is_cuda:
+    if torch.compiler.is_dynamo_compiling() or index.is_cuda:
         # Reading the answer would stall the GPU, so fail on the device, as stock does.
-        _private.assert_on_device(~outside.any(), f"{op}: index is out of range")
+        internals.assert_on_device(~outside.any(), f"{op}: index is out of range")
     elif outside.any():
         raise IndexError(f"{op}: index {index[outside][0].item()} is out of range [0, {size - 1}]")
 
@@ -90,10 +78,3 @@ def can_inspect(*tensors: Any) -> bool:
     return not torch.jit.is_tracing() and all(
         isinstance(tensor, Tensor) and not tensor.is_nested for tensor in tensors
     )
-
-
-def compared_as_stock(input: Tensor, threshold: float) -> float:
-    """On a GPU stock rounds a threshold to a 16-bit input's type. On the CPU it does not."""
-    if input.is_cpu or input.element_size() > 2:
-        return threshold
-    return torch.tensor(threshold, dtype=input.dtype, device="cpu").item()

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from . import _private
+from .. import _torch_internals as internals
 
 
 def _shallow_copy(module: nn.Module, cls: type[nn.Module]) -> nn.Module:
@@ -17,9 +17,9 @@ def _replacing(root: nn.Module, path: list[str], layer: nn.Module) -> nn.Module:
     """A copy of root with another layer at path. root itself is left as it is."""
     if not path:
         return layer
-    copy, children = (_shallow_copy(root, type(root)), dict(_private.children_table(root)))
+    copy, children = (_shallow_copy(root, type(root)), dict(internals.children_table(root)))
     children[path[0]] = _replacing(children[path[0]], path[1:], layer)
-    _private.set_children_table(copy, children)
+    internals.set_children_table(copy, children)
     return copy
 
 
@@ -36,6 +36,6 @@ def call_as_stock(
     if not path:
         return stock.forward(layer, input, *args, **kwargs)
     twin = _shallow_copy(layer, stock)
-    _private.drop_forward_hooks(twin)  # They are being traced, so must not run twice.
+    internals.drop_forward_hooks(twin)  # They are being traced, so must not run twice.
     tracer.root = _replacing(tracer.root, path.split("."), twin)
     return tracer.create_proxy("call_module", path, (input, *args), kwargs)

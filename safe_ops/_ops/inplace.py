@@ -1,16 +1,11 @@
 """What must happen before an in-place op writes: the checks, and sparing the producer."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from . import _layout, _private
-
-# The guards add a function here. Given a slot that they hooked, it sees to the copy and
-# returns True.
-guard_claims: list[Callable[[Any], bool]] = []
+from .. import _torch_internals as internals
+from .._kernels import layout
+from .._saved.producers import spare_producer
 
 
 def prepare_write(op: str, input: Tensor, recording: bool) -> None:
@@ -20,7 +15,7 @@ def prepare_write(op: str, input: Tensor, recording: bool) -> None:
             "Inplace update to inference tensor outside InferenceMode is not allowed. "
             f"Clone the input of {op}, or pass inplace=False."
         )
-    if _layout.may_overlap(input):
+    if layout.may_overlap(input):
         raise RuntimeError(
             f"{op}: more than one element of the written-to tensor refers to a single "
             f"memory location (shape {list(input.shape)}, strides {list(input.stride())}). "
@@ -28,39 +23,11 @@ def prepare_write(op: str, input: Tensor, recording: bool) -> None:
         )
     if not recording:
         return
-    is_leaf = input.requires_grad and _private.base_of(input).is_leaf
-    if is_leaf or _private.is_restricted_view(input):
+    is_leaf = input.requires_grad and internals.base_of(input).is_leaf
+    if is_leaf or internals.is_restricted_view(input):
         # Stock refuses this before it writes, and words the reason best.
         input.mul_(input.new_ones((), requires_grad=True))
     spare_producer(input)
-
-
-@_private.never_compiled
-def spare_producer(input: Tensor) -> None:
-    """Hand a copy of input to the node that made it, if that node saved it."""
-    node = _private.base_of(input).grad_fn
-    slot = _private.result_slot(node)
-    if node is None or slot is None:
-        return
-    if slot.unpack_hook is None:
-        if slot.data is not None:  # Else backward has already released it.
-            # Reading raises if the value is already stale, which a hook would hide.
-            _private.saved_result(node)
-            slot.register_hooks(_copy, _restore)
-    elif slot.unpack_hook is not _restore and not any(f(slot) for f in guard_claims):
-        raise RuntimeError(
-            f"safe_ops cannot write in place to the output that {node.name()} saved: "
-            "saved-tensor hooks, such as those of checkpoint or save_on_cpu, hold it, so "
-            "the write could corrupt its gradient unseen. Pass inplace=False."
-        )
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
-
-
-def _restore(copy: Tensor) -> Tensor:
-    return copy
 
 
 # Dynamo cannot trace the sparing, so it is given an operator, which is opened up later,
@@ -69,7 +36,7 @@ _library = torch.library.Library("safe_ops", "FRAGMENT")
 _library.define("overwrite_(Tensor(a!) input, Tensor values) -> ()")
 
 
-@_private.never_compiled
+@internals.never_compiled
 def _overwrite(input: Tensor, values: Tensor) -> None:
     if torch.is_grad_enabled():
         spare_producer(input)

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _layout, _primitives
-from ._autograd import anchor_to, anchored
-from ._backends import reference
-from ._backends.interface import Window
-from ._primitives import operator
-from ._routing import Route, is_recording, route
+from .._kernels import layout, operators, reference
+from .._kernels.interface import Window
+from .._kernels.operators import operator
+from .autograd import anchor_to, anchored
+from .routing import Route, is_recording, route
 
 _CHANNELS_LAST = [0, 2, 3, 1]
 _NO_STRIDE: tuple[Any, ...] = (None, [], ())
@@ -82,7 +81,7 @@ def _planes(images: Tensor, order: list[int]) -> Tensor:
 
 def _new_images(like: Tensor, size: Sequence[int], order: list[int]) -> Tensor:
     shape = [*like.shape[:2], *size]
-    return like.new_empty_strided(shape, _layout.dense_strides(shape, order))
+    return like.new_empty_strided(shape, layout.dense_strides(shape, order))
 
 
 def _fake_max_pool(
@@ -90,7 +89,7 @@ def _fake_max_pool(
 ) -> tuple[Tensor, ...]:
     out = _new_images(x, size, _order_of(x))
     packed = x.new_empty(_packed_size(out.numel(), _bits(options, relu)), dtype=torch.uint8)
-    return out, packed, _primitives.fake_order(x)
+    return out, packed, operators.fake_order(x)
 
 
 @operator(
@@ -104,16 +103,16 @@ def max_pool(x: Tensor, options: list[int], size: list[int], relu: bool) -> tupl
     rows = x.new_empty((8 // bits, _packed_size(out.numel(), bits)), dtype=torch.uint8)
     rows.view(-1)[out.numel() :] = 0
     places = rows.view(-1)[: out.numel()].view(planes.shape)
-    _primitives.kernels_for(x).pool(_planes(x, order), _window(options), relu, planes, places)
+    operators.kernels_for(x).pool(_planes(x, order), _window(options), relu, planes, places)
     packed = rows[0].clone()
     for row in range(1, len(rows)):
         packed.add_(rows[row], alpha=1 << row * bits)
-    return out, packed, _primitives.new_order(order)
+    return out, packed, operators.new_order(order)
 
 
 def _places(grad: Tensor, packed: Tensor, options: list[int], relu: bool) -> Tensor:
     bits = _bits(options, relu)
-    _primitives.check_bytes("places", packed, _packed_size(grad.numel(), bits))
+    operators.check_bytes("places", packed, _packed_size(grad.numel(), bits))
     return _unpack(packed, bits, grad.numel()).view(grad.shape)
 
 
@@ -126,7 +125,7 @@ def max_unpool(
 ) -> Tensor:
     out, planes = _new_images(grad, size, order), _planes(grad, order)
     places = _places(planes, packed, options, relu)
-    kernels = _primitives.kernels_for(grad, packed)
+    kernels = operators.kernels_for(grad, packed)
     kernels.unpool(planes, places, _window(options), _planes(out, order))
     return out
 
@@ -144,7 +143,7 @@ class SafeMaxPool(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         packed, saved_order = ctx.saved_tensors
-        order = _primitives.read_order(saved_order, 4)
+        order = operators.read_order(saved_order, 4)
         options, size, relu = ctx.plan
         if route(grad) is Route.EAGER and not is_recording(grad):
             result = max_unpool(grad, packed, order, options, size, relu)

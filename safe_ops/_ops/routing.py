@@ -1,6 +1,7 @@
 """The one place that decides how a call runs.
 
-The C++ node is tried first, and takes only calls that this would send to ``EAGER``.
+The C++ node is a shortcut and decides nothing: it takes only calls that this would send to
+``EAGER`` or ``UNRECORDED``, and gives the same result.
 """
 
 import enum
@@ -10,24 +11,27 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _private
+from .. import _torch_internals as internals
+from .._kernels import backends, layout
+from . import checks, constants
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Route(enum.Enum):
     STOCK = "the stock op, whose output must not be overwritten"
+    UNRECORDED = "the stock op, since there is no gradient to record, after our in-place checks"
     COMPILED = "the Python Function, as Dynamo traces it"
     EAGER = "the Python Function"
 
 
 def is_capturing_graph(*tensors: Any) -> bool:
     """Whether ops are being recorded into a graph that must hold stock ops only."""
-    if _private.is_exporting() or torch.jit.is_tracing():
+    if internals.is_exporting() or torch.jit.is_tracing():
         return True
     if torch.compiler.is_dynamo_compiling():
         return False
-    return _private.in_tracing_mode() or any(isinstance(t, torch.fx.Proxy) for t in tensors)
+    return internals.in_tracing_mode() or any(isinstance(t, torch.fx.Proxy) for t in tensors)
 
 
 def route(input: Any, *others: Any) -> Route:
@@ -38,15 +42,41 @@ def route(input: Any, *others: Any) -> Route:
             return Route.STOCK
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
             return Route.STOCK
-        if not compiling and (_private.is_wrapper(tensor) or tensor.is_neg()):
+        if not compiling and (internals.is_wrapper(tensor) or tensor.is_neg()):
             return Route.STOCK
-        if _private.in_dual_level() and (
+        if internals.in_dual_level() and (
             compiling or forward_ad.unpack_dual(tensor).tangent is not None
         ):
             return Route.STOCK
-    if input.dtype not in _FLOATS or _private.is_transforming() or is_capturing_graph():
+    if input.dtype not in _FLOATS or internals.is_transforming() or is_capturing_graph():
         return Route.STOCK
     return Route.COMPILED if compiling else Route.EAGER
+
+
+def route_call(op: str, input: Any, **operands: Any) -> Route:
+    """How to run a public function. Any error comes now, before anything is written."""
+    for name, value in {"input": input, **operands}.items():
+        checks.check_tensor(op, name, value)
+    way = route(input, *operands.values())
+    if way is Route.EAGER:
+        backends.backend_for(input.device)
+    return way
+
+
+def route_activation(op: str, input: Any, *numbers: Any) -> Route:
+    """The same for an op that stock also has, and runs faster if no mask is needed."""
+    way = route_call(op, input)
+    if way is Route.STOCK or not constants.are_plain(input.dtype, *numbers):
+        return Route.STOCK
+    if is_recording(input):
+        return way
+    return Route.UNRECORDED if way is Route.EAGER else Route.STOCK
+
+
+def takes_from_stock(input: Tensor, inplace: bool, *numbers: Any) -> bool:
+    """Whether a patched op is ours to run. Overlapping memory keeps stock's own rules."""
+    eager = is_recording(input) and route_activation("patch", input, *numbers) is Route.EAGER
+    return eager and not (inplace and layout.may_overlap(input))
 
 
 def is_recording(*tensors: Tensor | None) -> bool:

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _autograd, _primitives
-from ._formulas import MASKED_FILL
-from ._inplace import overwrite, prepare_write
-from ._routing import Route, is_recording, route
+from .._kernels import operators
+from . import checks
+from .activation import run_routed
+from .inplace import overwrite, prepare_write
+from .routing import Route, is_recording, route
 
 
 def _narrowest(size: int) -> torch.dtype:
@@ -30,8 +31,8 @@ class SafeScatter(torch.autograd.Function):
         if not hard:  # Always a copy: the caller may overwrite an index of their own.
             ctx.save_for_backward(index.to(_narrowest(input.size(dim)), copy=True))
         if not inplace:
-            return _primitives.put(input, index, dim, value, hard)
-        _primitives.put_(input, index, dim, value, hard)
+            return operators.put(input, index, dim, value, hard)
+        operators.put_(input, index, dim, value, hard)
         ctx.mark_dirty(input)
         return input
 
@@ -40,7 +41,7 @@ class SafeScatter(torch.autograd.Function):
         if not ctx.hard:
             (index,) = ctx.saved_tensors
             if torch.compiler.is_dynamo_compiling():
-                grad = _primitives.put(grad, index, ctx.dim, 0.0, False)
+                grad = operators.put(grad, index, ctx.dim, 0.0, False)
             elif route(grad) is Route.EAGER:
                 grad = SafeScatter.apply(grad, index, ctx.dim, 0.0, False, False)
             else:
@@ -53,17 +54,19 @@ def scatter_onehot(
 ) -> Tensor:
     """Run on checked arguments: dim is not negative, and index keeps that dimension."""
     op = "scatter_onehot"
+    if index is not None:
+        checks.check_range(op, index.long(), input.size(dim) if input.dim() else 1)
     if input.dim() == 0 and hard:
         out = scatter_onehot(way, input[None], 0, None, hard, inplace)
         return input if inplace else out[0]
     if input.dim() == 0:
         flags = torch.ones_like(input, dtype=torch.bool)
-        return _autograd.activate(op, way, input, MASKED_FILL, 1.0, 0.0, inplace, flags)
+        return run_routed(op, way, "masked_fill", input, inplace, flags, 1.0)
     if index is None:
-        index = _primitives.argmax(input.detach(), dim)
+        index = operators.argmax(input.detach(), dim)
     if not hard and input.size(dim) < 8 and is_recording(input):
         flags = torch.zeros_like(input, dtype=torch.bool).scatter_(dim, index.long(), True)
-        return _autograd.activate(op, way, input, MASKED_FILL, 1.0, 0.0, inplace, flags)
+        return run_routed(op, way, "masked_fill", input, inplace, flags, 1.0)
     if way is Route.COMPILED:
         out = SafeScatter.apply(input, index, dim, 1.0, hard, False)
         return overwrite(input, out) if inplace else out

@@ -1,4 +1,4 @@
-"""Each op in stock PyTorch. TorchScript compiles these in place of the public functions."""
+"""The ops that ``torch.nn.functional`` lacks, spelt with stock's ops."""
 
 from typing import Optional
 
@@ -6,32 +6,6 @@ import torch
 from torch import Tensor
 from torch.jit.annotations import BroadcastingList2
 from torch.nn import functional as F
-
-
-def relu(input: Tensor, inplace: bool = False) -> Tensor:
-    return F.relu(input, inplace)
-
-
-def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    return F.leaky_relu(input, negative_slope, inplace)
-
-
-def relu6(input: Tensor, inplace: bool = False) -> Tensor:
-    return F.relu6(input, inplace)
-
-
-def hardtanh(
-    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
-) -> Tensor:
-    return F.hardtanh(input, min_val, max_val, inplace)
-
-
-def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
-    return F.threshold(input, threshold, value, inplace)
-
-
-def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    return F.dropout(input, p, training, inplace)
 
 
 def masked_zero(input: Tensor, mask: Tensor, inplace: bool = False) -> Tensor:

@@ -6,36 +6,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _checks, _dropout, _layout, _private, functional
-from ._formulas import RELU
-from ._linear import is_frozen, without_input
-from ._pooling import try_max_pool1d, try_max_pool2d
-from ._routing import Route, is_recording, route
+from .. import _torch_internals as internals
+from .. import functional
+from .._ops import draws
+from .._ops.affine import is_frozen, without_input
+from .._ops.pooling import try_max_pool1d, try_max_pool2d
+from .._ops.routing import takes_from_stock
 
 aten = torch.ops.aten
 Kernel = Callable[..., Any]
 
 
-def _takes(input: Tensor, inplace: bool, *constants: Any) -> bool:
-    """Whether our op will do the work itself, and so not call the patched op again."""
-    return (
-        route(input) is Route.EAGER
-        and is_recording(input)
-        and _checks.are_plain_constants(input.dtype, *constants)
-        and not (inplace and _layout.may_overlap(input))
-    )
-
-
 def _relu(inplace: bool, input: Tensor) -> Tensor | None:
-    return functional.relu(input, inplace) if _takes(input, inplace) else None
+    return functional.relu(input, inplace) if takes_from_stock(input, inplace) else None
 
 
 def _leaky_relu(inplace: bool, input: Tensor, slope: float = 0.01) -> Tensor | None:
-    return functional.leaky_relu(input, slope, inplace) if _takes(input, inplace, slope) else None
+    return (
+        functional.leaky_relu(input, slope, inplace)
+        if takes_from_stock(input, inplace, slope)
+        else None
+    )
 
 
 def _hardtanh(inplace: bool, input: Tensor, low: float = -1, high: float = 1) -> Tensor | None:
-    if _takes(input, inplace, low, high) and low <= high:
+    if takes_from_stock(input, inplace, low, high) and low <= high:
         return functional.hardtanh(input, low, high, inplace)
     return None
 
@@ -45,30 +40,30 @@ def _relu6(inplace: bool, input: Tensor, *bounds: float) -> Tensor | None:
 
 
 def _threshold(inplace: bool, input: Tensor, threshold: float, value: float) -> Tensor | None:
-    if _takes(input, inplace, threshold, value):
+    if takes_from_stock(input, inplace, threshold, value):
         return functional.threshold(input, threshold, value, inplace)
     return None
 
 
 def _drop(inplace: bool, input: Tensor, p: float, training: bool) -> Tensor | None:
     # On a GPU stock's fused dropout keeps only a byte, and drawing its numbers costs a pass.
-    if input.is_cpu and _takes(input, inplace) and _dropout.is_covered(input, p, training):
+    if input.is_cpu and takes_from_stock(input, inplace) and draws.is_covered(input, p, training):
         return functional.dropout(input, p, training, inplace)
     return None
 
 
-@_private.never_compiled
-def intercept(input: Tensor, formula: int, slope: float, inplace: bool) -> Tensor | None:
+@internals.never_compiled
+def intercept(input: Tensor, formula: str, slope: float, inplace: bool) -> Tensor | None:
     """The call that the C++ override's own node declined."""
-    return _relu(inplace, input) if formula == RELU else _leaky_relu(inplace, input, slope)
+    return _relu(inplace, input) if formula == "relu" else _leaky_relu(inplace, input, slope)
 
 
 def _or_stock(op: Any, attempt: Callable[..., Tensor | None], *leading: Any) -> dict[Any, Kernel]:
     def kernel(keys: Any, *args: Any) -> Tensor:
         out = attempt(*leading, *args)
-        return _private.redispatch_to_stock(op, keys, *args) if out is None else out
+        return internals.redispatch_to_stock(op, keys, *args) if out is None else out
 
-    return {op: _private.never_compiled(kernel)}
+    return {op: internals.never_compiled(kernel)}
 
 
 def _both_ways(name: str, attempt: Callable[..., Tensor | None]) -> dict[Any, Kernel]:
@@ -80,12 +75,12 @@ def _affine(*names: str, when: Callable[..., bool] = lambda *_: True) -> dict[An
     def kernel_for(op: Any) -> Kernel:
         def kernel(keys: Any, *args: Any) -> Tensor:
             def stock() -> Tensor:
-                return _private.redispatch_to_stock(op, keys, *args)
+                return internals.redispatch_to_stock(op, keys, *args)
 
             tensors = [argument for argument in args if isinstance(argument, Tensor)]
             return without_input(stock, *tensors) if when(*args) else stock()
 
-        return _private.never_compiled(kernel)
+        return internals.never_compiled(kernel)
 
     return {op: kernel_for(op) for op in (getattr(aten, name).default for name in names)}
 
@@ -99,7 +94,7 @@ OVERRIDES: dict[str, dict[Any, Kernel]] = {
     "dropout": _both_ways("dropout", _drop),
     "max_pool": _or_stock(aten.max_pool1d.default, try_max_pool1d)
     | _or_stock(aten.max_pool2d.default, try_max_pool2d),
-    "avg_pool": _affine("avg_pool2d", "avg_pool3d", *_private.ADAPTIVE_AVERAGE_POOLS),
+    "avg_pool": _affine("avg_pool2d", "avg_pool3d", *internals.ADAPTIVE_AVERAGE_POOLS),
     "reflection_pad": _affine("reflection_pad1d", "reflection_pad2d", "reflection_pad3d"),
     "conv": _affine("convolution", when=lambda input, weight, *_: is_frozen(weight)),
     "batch_norm": _affine(

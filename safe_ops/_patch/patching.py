@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from . import _backends, _private, functional
-from ._overrides import OVERRIDES, intercept
+from .. import _torch_internals as internals
+from .. import functional
+from .._kernels import backends
+from .._ops import node
+from .overrides import OVERRIDES, intercept
 
 _DEFAULT = ("relu", "leaky_relu")
 _lock = threading.RLock()
@@ -47,14 +50,15 @@ def _install(name: str, extension: Any) -> None:
     """Override one name's ops, and note how to undo each step."""
     kernels = OVERRIDES[name]
     for op in kernels:
-        _private.forget_dispatch(op)
-        _undo.append(lambda op=op: _private.forget_dispatch(op))  # type: ignore[misc]
+        internals.forget_dispatch(op)
+        _undo.append(lambda op=op: internals.forget_dispatch(op))  # type: ignore[misc]
     if extension and name in _DEFAULT:
+        node.connect(extension)
         extension.set_patched(name, True, intercept)
         _undo.append(lambda: extension.set_patched(name, False, intercept))
     else:
         library = torch.library.Library("aten", "IMPL")
-        _undo.append(lambda: _private.destroy_library(library))
+        _undo.append(lambda: internals.destroy_library(library))
         for op, kernel in kernels.items():
             for key in ("AutogradCPU", "AutogradCUDA"):
                 library.impl(op, kernel, key, with_keyset=True)
@@ -70,7 +74,7 @@ def _become(names: frozenset[str]) -> None:
     with _lock:
         if names == _patched:
             return
-        extension = _backends.extension() if names else None
+        extension = backends.extension() if names else None
         while _undo:
             _undo.pop()()
         _patched = frozenset()
@@ -83,7 +87,7 @@ def _become(names: frozenset[str]) -> None:
                 _undo.pop()()
             raise
         finally:
-            _private.forget_compiled_code()
+            internals.forget_compiled_code()
         _patched = names
 
 

@@ -12,8 +12,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from .. import _inplace, _private
-from .._private import Hooks
+from .. import _torch_internals as internals
+from .._torch_internals import Hooks
 from . import records
 
 GuardT = TypeVar("GuardT", bound="Guard")
@@ -78,16 +78,16 @@ def _push(policy: Policy, foreign: Hooks | None) -> Hooks:
         if inspect.isfunction(foreign[0]):
             pack.__dict__ = foreign[0].__dict__
     _pairs[unpack] = _Pair(policy, foreign)
-    _private.push_hooks(pack, unpack)
+    internals.push_hooks(pack, unpack)
     return pack, unpack
 
 
-@_private.never_compiled
+@internals.never_compiled
 def _push_foreign(pack: Any, unpack: Any) -> None:
-    top = _private.top_hooks()
+    top = internals.top_hooks()
     guarded = _ours(top[1]) if top else None
     if guarded is None or _ours(unpack):
-        _private.push_hooks(pack, unpack)
+        internals.push_hooks(pack, unpack)
     else:
         _push(guarded.policy, (pack, unpack))
 
@@ -96,20 +96,18 @@ def _count_active(change: int) -> None:
     global _active
     with _lock:
         _active += change
-        _private.route_hook_pushes(_push_foreign if _active else _private.push_hooks)
+        internals.route_hook_pushes(_push_foreign if _active else internals.push_hooks)
         if barrier := records.barrier():
             barrier.take_shortcuts(_active > 0)
 
 
-def _claim(slot: Any) -> bool:
+def claim(slot: Any) -> bool:
+    """Say whether a guard hooked this slot, and so sees to the copy itself."""
     pair = _ours(slot.unpack_hook)
     if pair is None or pair.foreign is not None:
         return False
     pair.policy.spare(slot.data)
     return True
-
-
-_inplace.guard_claims.append(_claim)
 
 
 class Guard:
@@ -119,11 +117,11 @@ class Guard:
         self._name, self._policy = name, policy
         self._blocks: dict[int, list[Hooks]] = {}
 
-    @_private.never_compiled
+    @internals.never_compiled
     def start(self: GuardT) -> GuardT:
         """Guard all that this thread saves for backward, until :meth:`stop`."""
         records.barrier()  # This can fail, so it comes before anything is changed.
-        top = _private.top_hooks()
+        top = internals.top_hooks()
         outer = _ours(top[1]) if top else None
         hooks = _push(self._policy, outer.foreign if outer else top)
         self._blocks.setdefault(threading.get_ident(), []).append(hooks)
@@ -131,11 +129,11 @@ class Guard:
         self._policy.enter()
         return self
 
-    @_private.never_compiled
+    @internals.never_compiled
     def stop(self) -> None:
         """Stop guarding new tensors. Those already saved stay guarded."""
         thread = threading.get_ident()
-        blocks, top = self._blocks.get(thread), _private.top_hooks()
+        blocks, top = self._blocks.get(thread), internals.top_hooks()
         if not blocks:
             raise RuntimeError(f"{self._name}: stop() needs a start() on the same thread")
         if top is None or top[1] is not blocks[-1][1]:
@@ -147,7 +145,7 @@ class Guard:
             del self._blocks[thread]
         self._policy.exit()
         _count_active(-1)
-        _private.pop_hooks()
+        internals.pop_hooks()
 
     def __enter__(self: GuardT) -> GuardT:
         return self.start()

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _backends, _private
+from .. import _torch_internals as internals
+from .._kernels import backends
 from . import sites
 
 # The node that hides an in-place op on a view.
@@ -27,7 +28,7 @@ def _started(extension: Any) -> Any:
 
 def barrier() -> Any:
     """The extension, if there is one and this torch lets it watch a storage."""
-    return _started(_backends.extension())
+    return _started(backends.extension())
 
 
 def now() -> int:
@@ -62,9 +63,9 @@ def storage_of(value: object) -> int:
     """The identity of a strided tensor's storage, or 0 for anything without its own."""
     if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_nested:
         return 0
-    if value.is_quantized or _private.is_wrapper(value) or _private.has_python_dispatch(value):
+    if value.is_quantized or internals.is_wrapper(value) or internals.has_python_dispatch(value):
         return 0
-    return _private.storage_id(value)
+    return internals.storage_id(value)
 
 
 def _unexpanded(tensor: Tensor, strides: tuple[int, ...] | None) -> Tensor:
@@ -80,19 +81,19 @@ class Snapshot:
     """
 
     def __init__(self, tensor: Tensor) -> None:
-        base, storage = _private.base_of(tensor), storage_of(tensor)
+        base, storage = internals.base_of(tensor), storage_of(tensor)
         strides = tensor.stride() if storage else None
         self._facts = Facts(
             () if tensor.is_nested else tuple(tensor.shape),
             strides,
             base.is_leaf and (base.requires_grad or isinstance(base, torch.nn.Parameter)),
             tensor.requires_grad,
-            -1 if base.grad_fn is None else _private.sequence_number(base.grad_fn),
-            _private.next_sequence_number(),
+            -1 if base.grad_fn is None else internals.sequence_number(base.grad_fn),
+            internals.next_sequence_number(),
             storage,
         )
         self._alias = tensor.detach()
-        self._version = _private.version_of(tensor)
+        self._version = internals.version_of(tensor)
         self._copy = _unexpanded(self._alias, strides).clone()
         self.saved_at, self.saved_site, self.site = now(), sites.here(), -1
         self.copied_at = math.inf  # When it was overwritten, as far as anyone has seen.
@@ -111,7 +112,7 @@ class Snapshot:
         return self._copy
 
     def version_moved(self) -> bool:
-        return _private.version_of(self._alias) != self._version
+        return internals.version_of(self._alias) != self._version
 
 
 def _bits(tensor: Tensor) -> Tensor:
@@ -178,7 +179,7 @@ class Record:
 
     def is_filled_by_its_op(self) -> bool:
         """Whether this is RReLU's noise, which is saved blank and then written."""
-        node = _private.running_node()
+        node = internals.running_node()
         if node is None or self.facts.requires_grad:
             return False
         if not node.name().endswith(VIEW_ADAPTER):
@@ -188,10 +189,10 @@ class Record:
 
     def is_running_statistic(self) -> bool:
         """Whether a training batch norm saved this. It updates them, and never reads them back."""
-        node, facts = _private.running_node(), self.facts
+        node, facts = internals.running_node(), self.facts
         if node is None or "BatchNorm" not in (name := node.name()):
             return False
-        training = _private.saved_training_flag(node, "WithUpdate" in name)
+        training = internals.saved_training_flag(node, "WithUpdate" in name)
         return (
             training and len(facts.shape) == 1 and not (facts.requires_grad or facts.is_parameter)
         )

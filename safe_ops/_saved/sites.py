@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import torch
 
-from .. import _private
+from .. import _torch_internals as internals
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _OPTIMIZERS = _TORCH + "optim" + os.sep
-_EARLY_BUMPERS = tuple(_TORCH + os.path.normpath(path) for path in _private.EARLY_BUMPERS)
+_EARLY_BUMPERS = tuple(_TORCH + os.path.normpath(path) for path in internals.EARLY_BUMPERS)
 _BETWEEN = _OURS, _TORCH + os.path.join("autograd", "function.py")  # A hook and its cause.
 CHECKPOINT = _TORCH + os.path.join("utils", "checkpoint.py")
 
@@ -78,7 +78,7 @@ def site(number: int) -> Site:
     return _sites[number] if number >= 0 else _UNKNOWN
 
 
-@_private.never_compiled
+@internals.never_compiled
 def locate_writer(version_moved: bool) -> tuple[int, bool, bool, bool]:
     """The fields of ``Writer`` in csrc/guard/barrier.h."""
     caller = sys._getframe().f_back

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _private
+from .. import _torch_internals as internals
 
 
 @functools.cache
 def _written_arguments(op: Any) -> list[tuple[int, str]]:
-    arguments = list(_private.arguments_of(op))
+    arguments = list(internals.arguments_of(op))
     # Batch norm updates its running statistics without declaring it.
     updates = "batch_norm" in str(op) and "backward" not in str(op)
     return [
@@ -24,7 +24,7 @@ def _written_arguments(op: Any) -> list[tuple[int, str]]:
     ]
 
 
-class WriteMode(_private.DispatchMode):
+class WriteMode(internals.DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, before_write: Callable[[str, list[Tensor]], None]) -> None:
@@ -51,5 +51,5 @@ class WriteMode(_private.DispatchMode):
         if not written:
             return func(*args, **kwargs)
         self._before_write(func.__name__.partition(".")[0], written)
-        with _private.inner_version_bumps(func):
+        with internals.inner_version_bumps(func):
             return func(*args, **kwargs)

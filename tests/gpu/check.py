@@ -16,6 +16,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[2]
 LIMIT = 465  # Seconds, for all stages together.
+NOT_RUN = "collected, but not run"
 
 
 class Part(NamedTuple):
@@ -30,7 +31,8 @@ def plan(rehearse):
     device, backends = ("cpu", ["cpp", "triton"]) if rehearse else ("cuda", ["cuda", "triton"])
     python = [sys.executable, "-m"]
     # A rehearsal collects every test, but runs a sample: make test runs them all.
-    sample = ["-k", "(relu6 and not float) or test_device"] if rehearse else []
+    sample = ["-k", "relu6 and not float"] if rehearse else []
+    unrehearsed = ["--collect-only"] if rehearse else []
     workers = ["-n", "6"] if importlib.util.find_spec("xdist") and not rehearse else []
 
     def tests(name, backend, seconds, *arguments, prefix=(), **variables):
@@ -48,14 +50,14 @@ def plan(rehearse):
         command = [*python, "benchmarks", "ops", "--device", device, *size, *options]
         return Part(f"benchmarks on {backend}", command, 90, tuple(variables.items()))
 
-    suite = ["tests/ops", "tests/kernels/test_backends.py", "tests/lean/test_neighbours.py"]
+    suite = ["tests/ops", "tests/kernels/test_backends.py", "tests/memory/test_neighbours.py"]
     if not importlib.util.find_spec("expecttest"):  # PyTorch's samples import it.
         suite.append("--ignore=tests/ops/test_opinfo.py")
     both = " ".join(backends)
-    huge = ["tests/ops/test_memory.py", "-k", "past_two", *(["--collect-only"] * rehearse)]
+    huge = ["tests/ops/test_memory.py", "-k", "past_two", *unrehearsed]
     checks = [
         *(tests(f"op suite on {b}", b, 230, *suite, *sample, *workers) for b in backends),
-        tests("side stream, graphs and autocast", both, 230, "tests/gpu", *sample),
+        tests("side streams and graphs", both, 230, "tests/gpu/test_device.py", *unrehearsed),
         tests("past 2^31 elements", both, 230, *huge, SAFE_OPS_TEST_HUGE="1"),
     ]
     if not rehearse and (sanitizer := shutil.which("compute-sanitizer")):
@@ -90,7 +92,8 @@ def run_part(part, deadline):
         return "FAILED", 0, str(error)
     try:
         output, _ = process.communicate(timeout=max(1, min(part.seconds, deadline - start)))
-        verdict = "FAILED" if process.returncode else "passed"
+        success = NOT_RUN if "--collect-only" in part.command else "passed"
+        verdict = "FAILED" if process.returncode else success
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
         verdict, output = "TIMED OUT", process.communicate()[0]
@@ -111,7 +114,7 @@ def run(stages, report, heading):
         report.write_text("\n".join([*header, *rows, *logs, ""]))
         print(*rows[-len(stage) :], sep="\n", flush=True)
     print(f"report: {report}")
-    return all(verdict == "passed" for verdict, _, _ in results.values())
+    return all(verdict in ("passed", NOT_RUN) for verdict, _, _ in results.values())
 
 
 def main():

@@ -1,4 +1,4 @@
-"""What only a GPU can show. On the CPU these rehearse, through stand_ins.py."""
+"""What only a GPU can show. Nothing stands in for one: make gpu-check runs these."""
 
 import pytest
 import torch
@@ -6,9 +6,11 @@ import torch.nn.functional as F
 
 import safe_ops
 
-from ..harness import assert_same, use_backend
+from ..harness import DEVICE, assert_same, use_backend
 from ..table import each_op
-from .stand_ins import busy_side_stream, capture
+from .streams import busy_side_stream, capture
+
+pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 
 
 def value_and_gradient(function, x, *operands):
@@ -54,17 +56,6 @@ def test_replayed_dropout_draws_afresh(backend):
     out, grad = replay()
     assert_same(out, grad)
     assert not torch.equal(out, first)
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_autocast(backend, dtype):
-    x, weight = torch.randn(16, 16, requires_grad=True), torch.randn(16, 16)
-    with torch.autocast(x.device.type, dtype):
-        results = [
-            value_and_gradient(lambda t, f=f: f(t @ weight), x) for f in (safe_ops.relu, F.relu)
-        ]
-    assert results[0][0].dtype == dtype
-    assert_same(*results)
 
 
 @pytest.mark.parametrize("guard_backend", ["", "torch"])

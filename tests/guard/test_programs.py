@@ -80,7 +80,7 @@ def run(program):
 def oracle(program):
     # Our in-place ops refuse to spare a producer under hooks that are not a guard's.
     with pytest.MonkeyPatch.context() as changes, copy_all():
-        changes.setattr(safe_ops._inplace, "guard_claims", [lambda slot: True])
+        changes.setattr(safe_ops._saved.hooks, "claim", lambda slot: True)
         return run(program)
 
 
@@ -99,8 +99,13 @@ def test_protect_is_right(extension, program, patched):
 @given(programs(WRITES + UNSEEN_WRITES))
 def test_diagnose_is_right_or_raises(extension, program):
     wanted = oracle(program)
-    with contextlib.suppress(safe_ops.InplaceError), safe_ops.diagnose():
-        torch.testing.assert_close(run(program), wanted)
+    try:
+        with safe_ops.diagnose():
+            got = run(program)
+    except safe_ops.InplaceError:
+        assert any(action == "write" for (action, _), *_ in program)
+    else:
+        torch.testing.assert_close(got, wanted)
 
 
 @settings(max_examples=200)

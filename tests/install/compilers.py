@@ -2,7 +2,7 @@
 
 import shlex
 
-from safe_ops._backends import native
+from safe_ops._kernels import native
 
 NO_COMPILER = {"CXX": None, "PATH": "/nonexistent"}
 

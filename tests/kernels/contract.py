@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from safe_ops._backends import reference
-from safe_ops._formulas import ADD_RELU, FORMULAS, LEAK, RELU
+from safe_ops._kernels import reference
+from safe_ops._kernels.formulas import FORMULAS
 
 from ..harness import DTYPES, assert_same, values
 
@@ -35,7 +35,7 @@ def compare_map(kernels, formula, x, other=None, repeat=1, skew=0, inplace=False
 
 class Contract:
     @each_type
-    @pytest.mark.parametrize("formula", range(len(FORMULAS)), ids=[f.name for f in FORMULAS])
+    @pytest.mark.parametrize("formula", FORMULAS)
     def test_map_with_tails_unaligned_starts_and_nan(self, kernels, formula, dtype):
         for count, skew, inplace in [
             *[(count, 0, False) for count in (1, 8, 63, 64, 2048, 4213)],
@@ -43,24 +43,24 @@ class Contract:
             (1031, 3, True),
             (200, 0, True),
         ]:
-            other = skewed(values(count, dtype=dtype), skew) if formula == ADD_RELU else None
+            other = skewed(values(count, dtype=dtype), skew) if FORMULAS[formula].binary else None
             compare_map(kernels, formula, values(count, dtype=dtype), other, 1, skew, inplace)
 
     @each_type
     def test_map_broadcasts_its_second_operand(self, kernels, dtype):
         for outer, period, repeat in [(50, 3, 1), (4, 128, 1), (5, 100, 1), (3, 5, 49), (1, 1, 77)]:
             x = values(outer * period * repeat, dtype=dtype)
-            compare_map(kernels, ADD_RELU, x, values(period, dtype=dtype), repeat)
+            compare_map(kernels, "add_relu", x, values(period, dtype=dtype), repeat)
 
     @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
     def test_every_16_bit_value_converts_and_rounds(self, kernels, dtype):
         x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
-        compare_map(kernels, LEAK, x)
-        compare_map(kernels, ADD_RELU, x, x.roll(3))
+        compare_map(kernels, "leak", x)
+        compare_map(kernels, "add_relu", x, x.roll(3))
 
     def test_map_needs_no_mask_to_write_to(self, kernels):
         x, out = values(203), torch.empty(203)
-        kernels.map(RELU, 0.0, 0.0, x, None, 1, out, None)
+        kernels.map("relu", 0.0, 0.0, x, None, 1, out, None)
         assert_same(out, x.relu())
 
     @pytest.mark.parametrize("invert", [False, True])

@@ -5,9 +5,9 @@
 #include <vector>
 
 #ifdef SAFE_OPS_ISA
-#include "cpu/loops.cpp"
+#include "kernels/cpu/loops.cpp"
 #else
-#include "cuda/grid.h"
+#include "kernels/cuda/grid.h"
 #endif
 
 namespace {
@@ -65,6 +65,11 @@ struct Buffer {
 }  // namespace
 
 int main() {
+  // The names of the formulas, in the order of their codes.
+  for (int code = 0; code < Formulas::kCount; ++code)
+    Formulas::with(code, [](auto formula) { printf("%s ", formula.kName); });
+  puts("");
+  fflush(stdout);
   for (;;) {
     union {
       Map map;

@@ -41,7 +41,11 @@ def _plan(target):
 
 
 def _build(command):
-    files = [p for p in [*SOURCES.rglob("*"), *HERE.rglob("*")] if p.suffix in (".h", ".cpp")]
+    files = [
+        p
+        for p in [*(SOURCES / "kernels").rglob("*"), *HERE.rglob("*")]
+        if p.suffix in (".h", ".cpp")
+    ]
     contents = b"".join(path.read_bytes() for path in sorted(files))
     digest = hashlib.sha256(contents + repr(command).encode()).hexdigest()[:16]
     driver = ROOT / "build" / "drivers" / digest
@@ -63,13 +67,14 @@ class Remote:
         self.process = subprocess.Popen(
             [*emulator, _build(command)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
+        self.formulas = self.process.stdout.readline().decode().split()
 
     def close(self):
         self.process.communicate()
         assert self.process.returncode == 0
 
     def _call(self, kernel, layout, fields, tensors):
-        """Send a struct of csrc/kernels.h, whose pointers follow its other fields."""
+        """Send a struct of csrc/kernels/kernels.h, whose pointers follow its other fields."""
         head = struct.pack(layout, *fields)
         buffers = {}
         for place, tensor in enumerate(tensors):
@@ -91,7 +96,7 @@ class Remote:
 
     def map(self, formula, a, b, x, other, repeat, out, mask):
         period = 1 if other is None else other.numel()
-        fields = formula, _TYPES[x.dtype], x.numel(), repeat, period, a, b
+        fields = self.formulas.index(formula), _TYPES[x.dtype], x.numel(), repeat, period, a, b
         self._call(0, "2i3q2d", fields, [x, other, out, mask])
 
     def pack(self, flags, invert, mask):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from safe_ops._backends import backend_for
+from safe_ops._kernels.backends import backend_for
 
 from ..harness import DEVICE
 from .contract import Contract

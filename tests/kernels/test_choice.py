@@ -7,11 +7,10 @@ import pytest
 import torch
 
 import safe_ops
-from safe_ops import _backends
-from safe_ops._backends import native, reference
-from safe_ops._backends.check import check
+from safe_ops._kernels import backends, native, reference
+from safe_ops._kernels.check import check
 
-from .harness import python, use_backend
+from ..harness import python, use_backend
 
 GPU = torch.device("cuda", 0)
 
@@ -46,12 +45,12 @@ def _wrong():
 def gpu(monkeypatch):
     state = types.SimpleNamespace(capturing=False, loaders={})
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
-    monkeypatch.setattr(_backends, "check", lambda kernels, _: check(kernels, torch.device("cpu")))
-    monkeypatch.setattr(_backends, "_LOADERS", state.loaders)
+    monkeypatch.setattr(backends, "check", lambda kernels, _: check(kernels, torch.device("cpu")))
+    monkeypatch.setattr(backends, "_LOADERS", state.loaders)
     state.loaders.update(cuda=lambda: reference, triton=lambda: reference)
     use_backend("")
     yield state
-    _backends.reset()
+    backends.reset()
 
 
 @pytest.mark.parametrize(
@@ -67,7 +66,7 @@ def test_gpu_order_with_one_warning(gpu, broken, chosen, cause):
     gpu.loaders.update(broken)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [_backends.backend_for(GPU).name for _ in range(2)] == [chosen] * 2
+        assert [backends.backend_for(GPU).name for _ in range(2)] == [chosen] * 2
     assert [cause in str(warning.message) for warning in caught] == [True] * bool(cause)
 
 
@@ -76,18 +75,18 @@ def test_forced_backend_that_fails_raises(gpu, loader):
     gpu.loaders["cuda"] = loader
     use_backend("cuda")
     with pytest.raises(RuntimeError, match="SAFE_OPS_BACKEND=cuda cannot run on cuda"):
-        _backends.backend_for(GPU)
+        backends.backend_for(GPU)
 
 
 def test_first_use_waits_for_the_end_of_a_capture(gpu):
     gpu.capturing = True
-    assert _backends.backend_for(GPU).name == "torch"
+    assert backends.backend_for(GPU).name == "torch"
     gpu.capturing = False
-    assert _backends.backend_for(GPU).name == "cuda"
+    assert backends.backend_for(GPU).name == "cuda"
     use_backend("triton")
     gpu.capturing = True
     with pytest.raises(RuntimeError, match="Warm up first"):
-        _backends.backend_for(GPU)
+        backends.backend_for(GPU)
 
 
 @pytest.mark.parametrize(

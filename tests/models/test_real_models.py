@@ -14,7 +14,7 @@ import transformers
 from torch.testing import assert_close
 
 import safe_ops
-from safe_ops._memory import bytes_kept
+from safe_ops._memory.report import bytes_kept
 
 from ..harness import STOCK_ERROR
 

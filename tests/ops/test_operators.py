@@ -4,21 +4,21 @@ import pytest
 import torch
 
 import safe_ops
-from safe_ops._formulas import ADD_RELU, LEAK, MASKED_FILL, RELU, SELECT
+from safe_ops._kernels import native
 
 ops = torch.ops.safe_ops
 WINDOW = [2, 2, 2, 2, 0, 0, 1, 1]
 
 
 def _calls(x):
-    _, mask, order = ops.activate(x, None, RELU, 0.0, 0.0)
+    _, mask, order = ops.activate(x, None, "relu", 0.0, 0.0)
     index = ops.argmax(x, 1)
     pooled, places, pooled_order = ops.max_pool(x, WINDOW, [2, 3], True)
     return [
-        (ops.activate, (x, None, RELU, 0.0, 0.0)),
-        (ops.activate, (x, x[0] > 0, MASKED_FILL, 0.0, 0.0)),
-        (ops.activate_, (x.clone(), x[0], ADD_RELU, 0.0, 0.0)),
-        (ops.apply_mask, (x.contiguous(), mask, order, LEAK, 0.5)),
+        (ops.activate, (x, None, "relu", 0.0, 0.0)),
+        (ops.activate, (x, x[0] > 0, "masked_fill", 0.0, 0.0)),
+        (ops.activate_, (x.clone(), x[0], "add_relu", 0.0, 0.0)),
+        (ops.apply_mask, (x.contiguous(), mask, order, "leak", 0.5)),
         (ops.argmax, (x, 1)),
         (ops.put, (x, index, 1, 1.0, False)),
         (ops.put_, (x.clone(), index, 1, 1.0, True)),
@@ -35,22 +35,22 @@ def test_opcheck(backend, layout):
 
 def test_short_mask_or_bad_order_is_refused(backend):
     x = torch.randn(2, 50)
-    _, mask, order = ops.activate(x, None, RELU, 0.0, 0.0)
+    _, mask, order = ops.activate(x, None, "relu", 0.0, 0.0)
     with pytest.raises(RuntimeError, match="mask must hold 13 elements"):
-        ops.apply_mask(x, mask[:-1], order, SELECT, 0.0)
+        ops.apply_mask(x, mask[:-1], order, "select", 0.0)
     with pytest.raises(RuntimeError, match="no order of 2 dimensions"):
-        ops.apply_mask(x, mask, order * 0, SELECT, 0.0)
+        ops.apply_mask(x, mask, order * 0, "select", 0.0)
     with pytest.raises(RuntimeError, match="places must hold 6 elements"):
         ops.max_unpool(torch.ones(1, 2, 2, 3), mask[:5], [0, 1, 2, 3], WINDOW, [4, 6], True)
 
 
 def test_extension_checks_sizes_itself():
-    kernels, x = safe_ops._backends.native.load_cpu(), torch.randn(100, device="cpu")
+    kernels, x = native.load_cpu(), torch.randn(100, device="cpu")
     short = torch.zeros(12, dtype=torch.uint8, device="cpu")
     with pytest.raises(RuntimeError, match="mask must hold 13 elements"):
-        kernels.map(SELECT, 0.0, 0.0, x, None, 1, x, short)
+        kernels.map("select", 0.0, 0.0, x, None, 1, x, short)
     with pytest.raises(RuntimeError, match="output must hold 100 elements"):
-        kernels.map(RELU, 0.0, 0.0, x, None, 1, x[1:], None)
+        kernels.map("relu", 0.0, 0.0, x, None, 1, x[1:], None)
 
 
 def test_profiler_names_the_ops(backend):

@@ -5,7 +5,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import safe_ops
-from safe_ops._pooling import try_max_pool2d
+from safe_ops._ops.pooling import try_max_pool2d
 
 from ..harness import DEVICE, DTYPES, assert_same, saved_bytes, values
 

@@ -200,3 +200,12 @@ def test_other_kinds_of_tensor_take_the_stock_op(extension, make):
     assert_same(
         *((y.values() if y.is_nested else y.to_dense()) for y in (got, wanted)), zero_signs=False
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_autocast_type_is_kept(backend, dtype):
+    x, weight = torch.randn(16, 16, requires_grad=True), torch.randn(16, 16)
+    with torch.autocast(x.device.type, dtype):
+        outs = [relu(x @ weight) for relu in (safe_ops.relu, torch.relu)]
+    assert outs[0].dtype == dtype
+    assert_same(*((out, torch.autograd.grad(out, x, x.detach())) for out in outs))

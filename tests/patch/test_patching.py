@@ -11,7 +11,7 @@ from torch.nn.functional import leaky_relu as imported_leaky_relu
 
 import safe_ops
 
-from .harness import DEVICE, STOCK_ERROR, assert_same, python, saved_bytes, values
+from ..harness import DEVICE, STOCK_ERROR, assert_same, python, saved_bytes, values
 
 SPELLINGS = {
     "nn.ReLU": nn.ReLU(),

@@ -14,10 +14,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from safe_ops._backends import triton_launch as backend
-from safe_ops._formulas import ADD_RELU, FORMULAS
+from safe_ops._kernels import triton_launch as backend
+from safe_ops._kernels.formulas import FORMULAS
 
-from ..harness import DTYPES
+from ...harness import DTYPES
 from .disassembly import functions, has_wide, spills
 
 TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
@@ -47,9 +47,9 @@ def launch_everything(size, slope):
     backend.pack(mask.bool(), slope > 0, mask)
     for dtype in DTYPES:
         x = torch.empty(2 * size, dtype=dtype)
-        for formula in range(len(FORMULAS)):
-            backend.map(formula, slope, 0.0, x, x if formula == ADD_RELU else None, 1, x, mask)
-        backend.map(ADD_RELU, 0.0, 0.0, x, x[:2], size, x, mask)
+        for formula, row in FORMULAS.items():
+            backend.map(formula, slope, 0.0, x, x if row.binary else None, 1, x, mask)
+        backend.map("add_relu", 0.0, 0.0, x, x[:2], size, x, mask)
         for lines in (x.view(1, -1, 1), x.view(1, -1, 2)):
             backend.argmax(lines, index)
             backend.put(lines, index, slope)

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from safe_ops import _build
-from safe_ops._backends import native
-from safe_ops._formulas import FORMULAS
+from safe_ops._kernels import native
+from safe_ops._kernels.formulas import FORMULAS
 
-from ..harness import python
-from ..kernels.contract import Contract
-from ..kernels.remote import Remote
+from ...harness import python
+from ...kernels.contract import Contract
+from ...kernels.remote import Remote
 from .disassembly import functions, has_wide, spills
 
 

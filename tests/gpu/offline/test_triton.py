@@ -2,15 +2,15 @@ import json
 
 import pytest
 
-from safe_ops._formulas import FORMULAS
+from safe_ops._kernels.formulas import FORMULAS
 
-from ..harness import ROOT, python
+from ...harness import ROOT, python
 
 
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_every_kernel_compiles_once_in_each_type(architecture):
     report = json.loads(
-        python("-m", "tests.gpu_offline.compile_triton", architecture, cwd=ROOT).stdout
+        python("-m", "tests.gpu.offline.compile_triton", architecture, cwd=ROOT).stdout
     )
     kernels = report["kernels"]
     assert len(kernels) == 1 + 4 * (len(FORMULAS) + 7)

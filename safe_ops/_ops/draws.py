@@ -1,13 +1,14 @@
 """Draws the elements that dropout keeps, with the same random numbers as stock."""
 
 import functools
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _backends, _private
+from .. import _torch_internals as internals
+from .._kernels import backends
+from .constants import rounded
 
 
 def is_covered(input: Tensor, p: Any, training: Any) -> bool:
@@ -23,8 +24,8 @@ def draw(input: Tensor, p: float, inplace: bool) -> tuple[Tensor, float]:
         return torch.native_dropout(input.detach(), p, True)[1], 1 / (1 - p)
     kept = torch.empty_like(input, dtype=torch.bool)
     # A compiler or a dispatch mode must see the draw, so that it can replay it.
-    watched = torch.compiler.is_dynamo_compiling() or _private.in_dispatch_mode()
-    extension = _backends.extension() if input.is_cpu and not watched else None
+    watched = torch.compiler.is_dynamo_compiling() or internals.in_dispatch_mode()
+    extension = backends.extension() if input.is_cpu and not watched else None
     if extension and draws_as_stock(extension):
         extension.bernoulli(kept, 1 - p, torch.default_generator)
     else:
@@ -44,15 +45,5 @@ def draws_as_stock(extension: Any) -> bool:
 
 def _scale(p: float, dtype: torch.dtype) -> float:
     """Stock divides its noise by 1 - p, which rounds the quotient to the input's type."""
-    if dtype == torch.float64:
-        return 1 / (1 - p)
-    quotient = _rounded(1 / _rounded(1 - p, 24), 24)
-    if dtype == torch.float16:
-        quotient = _rounded(quotient, 11)
-        return quotient if quotient <= 65504 else math.inf
-    return _rounded(quotient, 8) if dtype == torch.bfloat16 else quotient
-
-
-def _rounded(value: float, digits: int) -> float:
-    fraction, exponent = math.frexp(value)
-    return math.ldexp(round(fraction * 2**digits), exponent - digits)
+    wide = dtype if dtype == torch.float64 else torch.float32
+    return rounded(1 / rounded(1 - p, wide), dtype)

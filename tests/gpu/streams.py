@@ -1,18 +1,13 @@
-"""Streams and graphs, with stand-ins that let the CPU rehearse the GPU's tests."""
+"""Side streams and CUDA graphs."""
 
 import contextlib
 
 import torch
 
-from ..harness import DEVICE
-
 
 @contextlib.contextmanager
 def busy_side_stream():
     """A stream with a backlog, so that work sent to the wrong one would run too early."""
-    if DEVICE == "cpu":
-        yield
-        return
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -23,8 +18,6 @@ def busy_side_stream():
 
 def capture(work):
     """A function that replays work, and returns the tensors that it made."""
-    if DEVICE == "cpu":
-        return work
     with busy_side_stream():
         work()
     graph = torch.cuda.CUDAGraph()

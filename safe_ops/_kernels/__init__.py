@@ -1,0 +1,1 @@
+"""The operators, their formulas and layouts, and the backends that run them."""

@@ -1,0 +1,35 @@
+"""An op's numeric arguments: which ones the kernels take, and how stock rounds them."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def are_plain(dtype: torch.dtype, *constants: Any) -> bool:
+    """Whether these are numbers that fit the type. Stock judges any others."""
+    limit = torch.finfo(dtype).max
+    return all(
+        isinstance(c, int | float) and (abs(c) <= limit or abs(c) == math.inf) for c in constants
+    )
+
+
+def rounded(value: float, dtype: torch.dtype) -> float:
+    """What value becomes in this type. Unlike a tensor's item(), Dynamo can trace this."""
+    if dtype == torch.float64 or abs(value) == math.inf:
+        return value
+    if dtype != torch.float32:  # Stock narrows in two steps.
+        value = rounded(value, torch.float32)
+    limits = torch.finfo(dtype)
+    spacing = math.ldexp(limits.eps, math.frexp(max(abs(value), limits.tiny))[1] - 1)
+    nearest = round(value / spacing) * spacing
+    return nearest if abs(nearest) <= limits.max else math.copysign(math.inf, value)
+
+
+def compared_as_stock(input: Any, threshold: Any) -> Any:
+    """On a GPU stock rounds a threshold to a 16-bit input's type. On the CPU it does not."""
+    if not isinstance(input, Tensor) or input.is_cpu or input.dtype.itemsize != 2:
+        return threshold
+    fits = input.is_floating_point() and are_plain(input.dtype, threshold)
+    return rounded(threshold, input.dtype) if fits else threshold

@@ -1,0 +1,1 @@
+"""``patch()``, and what each of its names overrides."""
