@@ -58,6 +58,7 @@ def test_run_names_a_missing_script():
     assert "no such file" in python(*RUN, "absent.py", status=2).stderr
 
 
+@pytest.mark.slow
 def test_run_works_under_torchrun(script):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

@@ -5,7 +5,7 @@ import pytest
 
 from .harness import ROOT, STOCK_ERROR
 
-pytestmark = pytest.mark.version_independent
+pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
 
 KINDS = {
     "activation_first_block": ("shared_input", "self.activation(x)"),

@@ -104,10 +104,10 @@ def run(
     input: Tensor,
     inplace: bool,
     operand: Tensor | None,
-    a: float = 0.0,
-    b: float = 0.0,
+    *constants: float,
 ) -> Tensor:
     """Run a formula on checked arguments, by the compiled or the eager route."""
+    a, b = (*constants, 0.0, 0.0)[:2]
     if way is Route.COMPILED:
         out = SafeMask.apply(input, operand, formula, float(a), float(b), False, [None])
         return overwrite(input, out) if inplace else out

@@ -17,10 +17,10 @@ def are_plain(dtype: torch.dtype, *constants: Any) -> bool:
 
 def rounded(value: float, dtype: torch.dtype) -> float:
     """What value becomes in this type. Unlike a tensor's item(), Dynamo can trace this."""
+    if dtype.itemsize == 2:  # Stock narrows in two steps.
+        value = rounded(value, torch.float32)
     if dtype == torch.float64 or abs(value) == math.inf:
         return value
-    if dtype != torch.float32:  # Stock narrows in two steps.
-        value = rounded(value, torch.float32)
     limits = torch.finfo(dtype)
     spacing = math.ldexp(limits.eps, math.frexp(max(abs(value), limits.tiny))[1] - 1)
     nearest = round(value / spacing) * spacing

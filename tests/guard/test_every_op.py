@@ -8,6 +8,8 @@ import safe_ops
 
 from ..ops.test_opinfo import op_infos
 
+pytestmark = pytest.mark.slow
+
 
 def gradients(info, sample):
     torch.manual_seed(0)

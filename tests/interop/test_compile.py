@@ -11,6 +11,8 @@ from ..harness import STOCK_ERROR, python
 from ..table import each_op
 from .networks import images, step
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():

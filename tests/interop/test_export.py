@@ -10,7 +10,10 @@ import safe_ops
 from ..harness import python
 from .networks import EveryOp, Network, images
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
+]
 
 
 def _export(strict):

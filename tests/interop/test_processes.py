@@ -55,6 +55,7 @@ def test_dataloader_workers(method, setup):
     assert torch.cat(list(loader)).tolist() == [[0, 2]] * 2
 
 
+@pytest.mark.slow
 def test_ddp_fsdp2_and_dtensor_on_two_gloo_processes(tmp_path):
     run = python(
         "-m",

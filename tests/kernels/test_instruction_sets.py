@@ -9,6 +9,7 @@ from .contract import Contract
 from .remote import Remote
 
 
+@pytest.mark.slow
 @pytest.mark.version_independent
 class TestLoops(Contract):
     @pytest.fixture(scope="class", params=["plain", "avx2", "avx512", "neon"])

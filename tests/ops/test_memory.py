@@ -18,10 +18,11 @@ def allocated_by(function):
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         result = function()
         return torch.cuda.memory_stats()["requested_bytes.all.current"] - before, result
-    gc.collect()
+    interprets = safe_ops.active_backend("cpu") == "triton"  # Its interpreter leaves cycles.
+    gc.collect(2 if interprets else 0)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         result = function()
-        gc.collect()  # Triton's interpreter leaves cycles.
+        gc.collect(2 if interprets else 0)
     events = profiler.profiler.kineto_results.events()
     return sum(event.nbytes() for event in events if event.name() == "[memory]"), result
 

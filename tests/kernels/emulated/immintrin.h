@@ -3,7 +3,7 @@
 // these.
 #pragma once
 
-#include "scalars.h"
+#include "kernels/scalars.h"
 
 typedef long long __m512i __attribute__((vector_size(64)));
 typedef long long __m256i __attribute__((vector_size(32)));
