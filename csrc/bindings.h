@@ -1,4 +1,4 @@
-// Each part of the extension adds its own functions to the module.
+// What both extension modules need in order to call Python.
 #pragma once
 
 #include <pybind11/stl.h>
@@ -20,8 +20,5 @@ void with_python(Work&& work) {
     throw carried;
   }
 }
-
-void bind_autograd(py::module_& module);
-void bind_guard(py::module_& module);
 
 }  // namespace safe_ops

@@ -13,7 +13,7 @@ import torch
 from . import __version__, _build, relu
 from ._kernels import backends, native
 from ._run import run
-from ._saved.records import barrier
+from ._saved import watcher
 
 
 def _self_check(device: torch.device) -> None:
@@ -43,7 +43,7 @@ def report() -> int:
         detail = f" with {native.load_cpu().instruction_set()}" if backend.name == "cpp" else ""
         print(f"{kind}: {backend.name}{detail} ({backend.reason}); self-check passed")
     if not failed:
-        copies = "what is overwritten" if barrier() else "all that is saved (no write barrier)"
+        copies = "what is overwritten" if watcher.get() else "all that is saved (no extension)"
         print(f"protect() copies {copies}")
     return int(failed)
 
@@ -51,6 +51,7 @@ def report() -> int:
 def build(architectures: Sequence[int]) -> int:
     try:
         print(f"cpu: {native.load_cpu().__file__}")
+        print(f"guards: {watcher.load().__file__}")
         if architectures:
             print(f"cuda: {_build.obtain(_build.cuda_recipe(architectures))}")
             native.load_cuda(architectures)

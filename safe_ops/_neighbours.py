@@ -1,24 +1,15 @@
 """The names that stored pickles look up here."""
 
-from ._memory.layers import (  # noqa: F401
-    SafeAdaptiveAvgPool1d,
-    SafeAdaptiveAvgPool2d,
-    SafeAdaptiveAvgPool3d,
-    SafeAvgPool1d,
-    SafeAvgPool2d,
-    SafeAvgPool3d,
-    SafeBatchNorm1d,
-    SafeBatchNorm2d,
-    SafeBatchNorm3d,
-    SafeConv1d,
-    SafeConv2d,
-    SafeConv3d,
-    SafeConvTranspose1d,
-    SafeConvTranspose2d,
-    SafeConvTranspose3d,
-    SafeMaxPool1d,
-    SafeMaxPool2d,
-    SafeReflectionPad1d,
-    SafeReflectionPad2d,
-    SafeReflectionPad3d,
-)
+from typing import Any
+
+from ._memory.convert import mark_of
+from ._memory.layers import SAFE
+
+
+def __getattr__(name: str) -> Any:
+    for stock, safe in SAFE.items():
+        if name == safe.__name__:  # Format 1: the class of a converted layer.
+            return safe
+        if name == stock.__name__:  # Format 2: the mark of one.
+            return mark_of(stock)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,11 +4,12 @@ Names are looked up when they are called, so that one that moves breaks only its
 feature. tests/test_torch_internals.py says which one it was.
 """
 
+import functools
 import sys
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -62,8 +63,28 @@ def has_python_dispatch(tensor: Tensor) -> bool:
     return torch._C._dispatch_keys(tensor).has(torch.DispatchKey.Python)
 
 
-def outside_dispatch_modes() -> AbstractContextManager[None]:
-    return _disable_current_modes()
+def outside_dispatch_modes(tensor: Tensor | None = None) -> AbstractContextManager[None]:
+    """Hide work on this tensor from modes. Only a subclass needs the way that Ctrl-C can break."""
+    if tensor is not None and in_dispatch_mode() and has_python_dispatch(tensor):
+        return _disable_current_modes()
+    return torch._C._DisableTorchDispatch() if in_dispatch_mode() else nullcontext()
+
+
+def leave_dispatch_mode(mode: TorchDispatchMode) -> None:
+    """Exit a mode, wherever on the stack it is."""
+    above = []
+    while in_dispatch_mode() and (top := torch._C._pop_torch_dispatch_stack(None)) is not mode:
+        above.append(top)
+    torch._C._push_on_torch_dispatch_stack(mode)
+    mode.__exit__(None, None, None)
+    for other in reversed(above):
+        torch._C._push_on_torch_dispatch_stack(other)
+
+
+def alias_in_dispatch_mode(tensor: Tensor) -> Tensor:
+    """detach(), sharing the version counter as it does above a mode."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False):
+        return tensor.detach()
 
 
 def in_dispatch_mode() -> bool:
@@ -103,8 +124,40 @@ def version_of(tensor: Tensor) -> int:
 
 
 def storage_id(tensor: Tensor) -> int:
-    """The identity of a storage. Unlike data_ptr(), this trips no write barrier."""
+    """The identity of a storage. Unlike data_ptr(), this hands out no pointer."""
     return tensor.untyped_storage()._cdata
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors share this one's storage, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def pointer_methods() -> list[Any]:
+    """The built-ins through which Python gets at memory with no op, before torch 2.13."""
+    tensor, storage = torch._C.TensorBase, torch._C.StorageBase
+    exports = [getattr(torch._C, name) for name in dir(torch._C) if name.startswith("_to_dlpack")]
+    raw = "data_ptr", "_byteswap", "_set_from_file"
+    shares = "_share_fd_cpu_", "_share_filename_cpu_", "_share_cuda_"
+    return [tensor.numpy, tensor.data_ptr, *exports, *(getattr(storage, n) for n in raw + shares)]
+
+
+def route_custom_op_bumps(bump: Callable[[Tensor], None]) -> None:
+    """From torch 2.14 a custom_op bypasses the dispatcher, and so its observers. Have it
+    call this on each tensor that its schema says it will write, to move the version."""
+
+    def bump_each(value: Any) -> None:
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, Tensor):
+                bump(item)
+
+    if hasattr(torch._ops.OpOverload, "_enable_pyobj_dispatch"):
+        torch._library.custom_ops.increment_version = never_compiled(bump_each)  # type: ignore
+
+
+def version_bumper() -> Any:
+    return torch._C._increment_version
 
 
 def is_restricted_view(tensor: Tensor) -> bool:
@@ -120,17 +173,48 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def result_slot(node: Node | None) -> Any:
-    """The slot in which a node keeps its own output, if it has one."""
-    return getattr(node, "_raw_saved_result", None)
+@functools.cache
+def slot_names(node_type: type) -> frozenset[str]:
+    """What nodes of this type call the tensors that they save."""
+    prefix = "_raw_saved_"
+    return frozenset(name[len(prefix) :] for name in dir(node_type) if name.startswith(prefix))
 
 
-def saved_result(node: Any) -> Tensor:
-    return node._saved_result
+def slots(node: Any, name: str) -> tuple[Any, ...]:
+    """The saved tensors of that name, still packed. None remain once backward has run."""
+    try:
+        found = getattr(node, f"_raw_saved_{name}")
+    except RuntimeError:
+        return ()
+    return found if isinstance(found, tuple) else (found,)
 
 
-def saved_training_flag(node: Node, default: bool) -> bool:
-    return getattr(node, "_saved_training", default)
+def unpack_slots(node: Any, name: str) -> None:
+    """Raise stock's error if a saved tensor of that name has been overwritten."""
+    getattr(node, "saved_tensors" if is_function_node(node) else f"_saved_{name}")
+
+
+def is_in_training(node: Node) -> bool:
+    return getattr(node, "_saved_training", True)
+
+
+def node_type(name: str) -> type:
+    """A built-in node's class."""
+    return getattr(torch._C._functions, name)  # type: ignore[attr-defined]
+
+
+def is_function_node(node: Node | None) -> bool:
+    """Whether this is the node of an autograd Function that is written in Python."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def function_of(node: Any) -> type:
+    return node._forward_cls
+
+
+def inner_node(node: Any) -> Node | None:
+    """The node of an in-place op on a view, which CopySlices hides. None on torch 2.11."""
+    return getattr(node, "_wrapped_node", None) if type(node) is node_type("CopySlices") else node
 
 
 def sequence_number(node: Node) -> int:
@@ -142,6 +226,8 @@ def next_sequence_number() -> int:
 
 
 def running_node() -> Node | None:
+    """Use this sparingly, like grad_fn: from torch 2.13, a chain of some 30,000 built-in
+    nodes that Python has seen overflows the stack when it is freed."""
     return torch._C._current_autograd_node()
 
 
@@ -156,24 +242,40 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 # Saved-tensor hooks
 
-push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+
+class HookStack(NamedTuple):
+    """The functions behind saved_tensors_hooks and disable_saved_tensors_hooks."""
+
+    push: Callable[[Any, Any], None]
+    pop: Callable[[], None]
+    disable: Callable[..., None]
+    enable: Callable[[], None]
 
 
-def pop_hooks() -> None:
-    torch._C._autograd._pop_saved_tensors_default_hooks()
+_HOOK_STACK = HookStack(
+    torch._C._autograd._push_saved_tensors_default_hooks,
+    torch._C._autograd._pop_saved_tensors_default_hooks,
+    torch._C._autograd._saved_tensors_hooks_disable,
+    torch._C._autograd._saved_tensors_hooks_enable,
+)
+push_hooks, pop_hooks, disable_hooks, enable_hooks = _HOOK_STACK
 
 
-def top_hooks() -> Hooks | None:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+def route_hook_stack(stack: HookStack = _HOOK_STACK) -> None:
+    """Make torch's Python code, and so checkpoint, save_on_cpu and torch.func, call these."""
+    autograd: Any = torch._C._autograd
+    autograd._push_saved_tensors_default_hooks = stack.push
+    autograd._pop_saved_tensors_default_hooks = stack.pop
+    autograd._saved_tensors_hooks_disable = stack.disable
+    autograd._saved_tensors_hooks_enable = stack.enable
+
+
+def top_hooks(even_if_tracing: bool = False) -> Hooks | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(even_if_tracing)
 
 
 def hooks_are_allowed() -> bool:
     return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
-
-
-def route_hook_pushes(push: Callable[..., None]) -> None:
-    """Make saved_tensors_hooks, and so checkpoint and save_on_cpu, call push."""
-    torch._C._autograd._push_saved_tensors_default_hooks = push
 
 
 # The dispatcher
@@ -197,6 +299,13 @@ def destroy_library(library: torch.library.Library) -> None:
 def forget_compiled_code() -> None:
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset_code_caches()
+
+
+def running_eagerly() -> AbstractContextManager[None]:
+    """Neither run compiled code nor compile any, without importing Dynamo."""
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.set_stance("force_eager")
+    return nullcontext()
 
 
 def inner_version_bumps(op: Any) -> AbstractContextManager[None]:
@@ -240,7 +349,23 @@ def module_call_code() -> types.CodeType:
     return torch.nn.Module._call_impl.__code__
 
 
-# Below torch's folder, the code that moves a version counter before it writes.
-EARLY_BUMPERS = ("_functorch/_aot_autograd", "_library/custom_ops.py", "library.py")
+def engine_call_code() -> types.CodeType:
+    """The code of the frame from which Python starts a backward."""
+    return torch.autograd.graph._engine_run_backward.__code__
+
+
+def may_start_recomputation(code: types.CodeType | None) -> bool:
+    """Whether this code may be saving the inputs of a Function or of a checkpoint."""
+    apply = getattr(torch.autograd.Function.apply, "__code__", None)  # It is in C from 2.14.
+    checkpoint = getattr(sys.modules.get("torch.utils.checkpoint"), "__file__", None)
+    return code is not None and (code is apply or code.co_filename == checkpoint)
+
+
+def compiled_graph_globals() -> dict[str, Any] | None:
+    """Of the module that runs a compiled graph. It moves the versions before the graph writes."""
+    module = sys.modules.get("torch._functorch._aot_autograd.runtime_wrappers")
+    return vars(module) if module else None
+
+
 # The operators behind adaptive average pooling of any dimension.
 ADAPTIVE_AVERAGE_POOLS = ("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")

@@ -123,7 +123,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     >>> dropout(torch.ones(1000), 0.5).unique()
     tensor([0., 2.])
     """
-    way = route_call("dropout", input)
+    way, p = route_call("dropout", input), constants.plain(p)
     if way is not Route.STOCK and draws.is_covered(input, p, training):
         return run_routed("dropout", way, "dropout", input, inplace, *draws.draw(input, p, inplace))
     if way is Route.EAGER and inplace and training and p == 1:
@@ -143,7 +143,7 @@ def relu_dropout(
     tensor([0., 2.])
     """
     op = "relu_dropout"
-    way = route_call(op, input)
+    way, p = route_call(op, input), constants.plain(p)
     if way is Route.STOCK or not 0 <= p <= 1:
         return stock.relu_dropout(input, p, training, inplace)
     if not draws.is_covered(input, p, training):

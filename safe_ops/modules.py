@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ._ops.fx import call_as_stock
+from ._ops.marks import StandsForConverted
 from .functional import dropout, hardtanh, leaky_relu, masked_zero, relu, scatter_onehot, threshold
 
 __all__ = [
@@ -18,7 +19,7 @@ __all__ = [
 ]
 
 
-class SafeReLU(nn.ReLU):
+class SafeReLU(nn.ReLU, metaclass=StandsForConverted):
     """An :class:`torch.nn.ReLU` that saves one bit per element instead of its output.
 
     >>> y = SafeReLU()(torch.tensor([-1.0, 2.0], requires_grad=True))
@@ -29,34 +30,34 @@ class SafeReLU(nn.ReLU):
         return relu(input, self.inplace)
 
 
-class SafeLeakyReLU(nn.LeakyReLU):
+class SafeLeakyReLU(nn.LeakyReLU, metaclass=StandsForConverted):
     """An :class:`torch.nn.LeakyReLU` that saves one bit per element."""
 
     def forward(self, input: Tensor) -> Tensor:
         return leaky_relu(input, self.negative_slope, self.inplace)
 
 
-class SafeHardtanh(nn.Hardtanh):
+class SafeHardtanh(nn.Hardtanh, metaclass=StandsForConverted):
     """An :class:`torch.nn.Hardtanh` that saves one bit per element."""
 
     def forward(self, input: Tensor) -> Tensor:
         return hardtanh(input, self.min_val, self.max_val, self.inplace)
 
 
-class SafeReLU6(nn.ReLU6):
+class SafeReLU6(nn.ReLU6, metaclass=StandsForConverted):
     """An :class:`torch.nn.ReLU6` that saves one bit per element."""
 
     forward = SafeHardtanh.forward
 
 
-class SafeThreshold(nn.Threshold):
+class SafeThreshold(nn.Threshold, metaclass=StandsForConverted):
     """An :class:`torch.nn.Threshold` that saves one bit per element."""
 
     def forward(self, input: Tensor) -> Tensor:
         return threshold(input, float(self.threshold), float(self.value), self.inplace)
 
 
-class SafeDropout(nn.Dropout):
+class SafeDropout(nn.Dropout, metaclass=StandsForConverted):
     """An :class:`torch.nn.Dropout` that draws as stock does and saves one bit per element."""
 
     def forward(self, input: Tensor) -> Tensor:

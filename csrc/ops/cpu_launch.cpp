@@ -53,6 +53,8 @@ int64_t size_of(DType dtype) {
 // maximum, as freeing any tensor of that size does.
 void stop_heap_from_thrashing() {
   [[maybe_unused]] static const bool once = [] {
+    const char* wanted = getenv("SAFE_OPS_TUNE_MALLOC");
+    if (wanted && std::string_view(wanted) == "0") return false;
     void* volatile block = malloc(31 << 20);
     free(block);
     return true;

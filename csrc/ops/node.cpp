@@ -6,6 +6,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
+#include <torch/csrc/jit/frontend/function_schema_parser.h>
 
 #include "../ordinary.h"
 #include "layout.h"
@@ -17,6 +18,7 @@ namespace {
 namespace autograd = torch::autograd;
 using autograd::variable_list;
 using c10::DispatchKey;
+using python::Producer;
 
 std::atomic<bool> serves_cpu{false}, serves_cuda{false};
 
@@ -86,6 +88,26 @@ struct MaskBackward final : autograd::Node {
   Call call{};
   size_t live = 1;
   bool inputs_are_anchors = false;
+  // A node that Python has seen is freed by recursion, and a long chain of them would
+  // overflow the stack. So this one keeps its spared producer, and frees it in a loop.
+  Producer producer;
+
+  ~MaskBackward() override {
+    thread_local std::vector<Producer>* queue = nullptr;
+    if (!producer) return;
+    next_edges_.clear();
+    if (queue) {
+      queue->push_back(std::move(producer));
+      return;
+    }
+    std::vector<Producer> waiting;
+    queue = &waiting;
+    while (producer.reset(), !waiting.empty()) {
+      producer = std::move(waiting.back());
+      waiting.pop_back();
+    }
+    queue = nullptr;
+  }
 
   std::string name() const override { return "SafeMaskBackward"; }
 
@@ -159,12 +181,23 @@ struct MaskBackward final : autograd::Node {
   }
 };
 
+// What the profiler and the guards are told. The node is no operator, but writes as
+// one.
+const c10::FunctionSchema& schema(bool inplace) {
+  static const auto& reading = *new auto(
+      torch::jit::parseSchema("safe_ops::activate(Tensor x, Tensor? operand) -> ()"));
+  static const auto& writing = *new auto(torch::jit::parseSchema(
+      "safe_ops::activate_(Tensor(a!) x, Tensor? operand) -> ()"));
+  return inplace ? writing : reading;
+}
+
 bool takes(const at::Tensor& x, const Call& call, const at::Tensor& operand) {
   const bool served = x.is_cpu() ? serves_cpu.load() : serves_cuda.load();
   if (!served || !is_plain(x) || !thread_is_plain() || !kernel_type(x.scalar_type()))
     return false;
   // Python knows which constants overflow which type.
-  if (!(std::abs(call.a) <= 65504 && std::abs(call.b) <= 65504)) return false;
+  for (const double constant : {call.a, call.b})
+    if (!(std::abs(constant) <= 65504 || std::isinf(constant))) return false;
   const Traits& traits = traits_of(call.formula);
   if (!traits.binary && traits.gate == Gate::kNone) return !operand.defined();
   if (!operand.defined() || !is_plain(operand) || operand.device() != x.device())
@@ -201,12 +234,18 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
       std::ranges::count(x.strides(), int64_t{0}) > 0)
     return {};  // The order of an expanded tensor is not that of its strides.
 
-  RECORD_FUNCTION(inplace ? "safe_ops::activate_" : "safe_ops::activate",
-                  c10::ArrayRef<const c10::IValue>{}, at::sequence_number::peek());
+  // The copy is made ahead of the announcement, as an earlier step would be.
+  Producer producer = record && inplace ? python::spare_producer(x) : nullptr;
+  at::RecordFunction observed;
+  if (observed.isActive()) {
+    const c10::IValue inputs[] = {x, operand};
+    observed.before(schema(inplace), c10::ArrayRef(inputs),
+                    at::sequence_number::peek());
+  }
   decltype(make_node<MaskBackward>()) node;
   if (record) {
-    if (inplace) python::spare_producer(x);
     node = make_node<MaskBackward>();
+    node->producer = std::move(producer);
     node->set_next_edges(other.defined() ? autograd::collect_next_edges(x, other)
                                          : autograd::collect_next_edges(x));
     node->call = {traits.backward, call.a, 0};

@@ -14,13 +14,15 @@ namespace safe_ops {
 namespace {
 
 struct Callbacks {
-  py::object spare_producer, apply_mask, intercept;
+  py::object spare_producer, slot_names, apply_mask, intercept;
 };
 Callbacks& callbacks = *new Callbacks;  // Never destroyed: Python may be gone at exit.
 
-// Whether nodes of this type save their result. Only Python can tell, so ask it once.
-bool saves_result(const decltype(torch::autograd::Edge::function)& node) {
-  thread_local std::unordered_map<const std::type_info*, bool> known;
+enum class Saves { kNothing, kSomething, kItsResult };
+
+// What nodes of this type save. Only Python can tell, so ask it once.
+Saves saves_of(const python::Producer& node) {
+  thread_local std::unordered_map<const std::type_info*, Saves> known;
   const torch::autograd::Node& object = *node;
   const auto found = known.find(&typeid(object));
   if (found != known.end()) return found->second;
@@ -28,8 +30,11 @@ bool saves_result(const decltype(torch::autograd::Edge::function)& node) {
   const auto wrapped =
       py::reinterpret_steal<py::object>(torch::autograd::functionToPyObject(node));
   if (!wrapped) throw py::error_already_set();
-  return known[&typeid(object)] =
-             py::hasattr(py::type::of(wrapped), "_raw_saved_result");
+  const auto slots =
+      callbacks.slot_names(py::type::of(wrapped)).cast<std::set<std::string>>();
+  return known[&typeid(object)] = slots.contains("result") ? Saves::kItsResult
+                                  : slots.empty()          ? Saves::kNothing
+                                                           : Saves::kSomething;
 }
 
 bool read_number(PyObject* object, double& value) {
@@ -76,9 +81,18 @@ at::Tensor call_back(const py::object& function, const Args&... args) {
 
 }  // namespace
 
-void python::spare_producer(const at::Tensor& x) {
+python::Producer python::spare_producer(const at::Tensor& x) {
   const auto& producer = x.is_view() ? x._base().grad_fn() : x.grad_fn();
-  if (producer && saves_result(producer)) call_back(callbacks.spare_producer, x);
+  if (!producer) return nullptr;
+  // A saved output is one more tensor on the storage, unless hooks hold it elsewhere.
+  const int known = 1 + x.is_view();
+  const bool is_shared = int(x.storage().use_count()) > known;
+  const Saves saves = saves_of(producer);
+  if (saves == Saves::kNothing || (saves == Saves::kSomething && !is_shared))
+    return nullptr;
+  const Producer kept = producer;
+  call_back(callbacks.spare_producer, x);
+  return kept;
 }
 
 at::Tensor python::apply_mask(const at::Tensor& grad, const at::Tensor& mask,
@@ -100,11 +114,12 @@ void bind_autograd(py::module_& module) {
   module.def("serve", [](const std::string& device, bool served) {
     serve(c10::Device(device).type(), served);
   });
-  module.def("set_node_callbacks",
-             [](py::object spare_producer, py::object apply_mask) {
-               callbacks.spare_producer = std::move(spare_producer);
-               callbacks.apply_mask = std::move(apply_mask);
-             });
+  module.def("set_node_callbacks", [](py::object spare_producer, py::object slot_names,
+                                      py::object apply_mask) {
+    callbacks.slot_names = std::move(slot_names);
+    callbacks.spare_producer = std::move(spare_producer);
+    callbacks.apply_mask = std::move(apply_mask);
+  });
   module.def("set_patched", [](const std::string& name, bool on, py::object intercept) {
     callbacks.intercept = std::move(intercept);
     set_patched(name, on);

@@ -7,8 +7,11 @@
 
 namespace safe_ops::python {
 
-// Gives the node that produced x a copy of x, if it saved x as its result.
-void spare_producer(const at::Tensor& x);
+using Producer = decltype(torch::autograd::Edge::function);
+
+// Gives the node that produced x a copy of x, if it saved x. Returns that node if
+// Python has had to look at it.
+Producer spare_producer(const at::Tensor& x);
 
 // Backward for a gradient that is batched, a subclass, or under a dispatch mode.
 at::Tensor apply_mask(const at::Tensor& grad, const at::Tensor& mask,

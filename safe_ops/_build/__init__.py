@@ -1,8 +1,9 @@
-"""Compiles csrc/ for the installed torch, and keeps the result."""
+"""Compiles csrc/ for the installed torch, keeps the result, and loads it."""
 
 from .cache import build_into, cache_folders, find, obtain
 from .compile import BuildError
-from .recipes import cpu_recipe, cuda_recipe
+from .loading import load_module, open_library
+from .recipes import cpu_recipe, cuda_recipe, saved_recipe
 
 __all__ = [
     "BuildError",
@@ -11,5 +12,8 @@ __all__ = [
     "cpu_recipe",
     "cuda_recipe",
     "find",
+    "load_module",
     "obtain",
+    "open_library",
+    "saved_recipe",
 ]

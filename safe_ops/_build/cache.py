@@ -82,7 +82,7 @@ def obtain(recipe: Recipe, *, damaged: Path | None = None) -> Path:
                 for abandoned in folder.glob(f"tmp-{target.name}-*"):
                     shutil.rmtree(abandoned, ignore_errors=True)
                 print(
-                    f"safe_ops: compiling the {recipe.name} kernels for torch "
+                    f"safe_ops: compiling its {recipe.name} library for torch "
                     f"{torch.__version__}, once, into {folder}",
                     file=sys.stderr,
                     flush=True,

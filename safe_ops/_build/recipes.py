@@ -42,6 +42,7 @@ class Unit:
 @dataclass(frozen=True)
 class Recipe:
     name: str
+    folders: tuple[str, ...]  # Of csrc/, whose own headers every recipe may read too.
     units: tuple[Unit, ...]
     link_flags: tuple[str, ...]
     variant: str = ""
@@ -50,7 +51,8 @@ class Recipe:
     def stem(self) -> str:
         """The name and a digest of all that the binary depends on, save its variant."""
         digest = hashlib.sha256()
-        for path in sorted(SOURCES.rglob("*")):
+        nested = [path for folder in self.folders for path in (SOURCES / folder).rglob("*")]
+        for path in sorted([*SOURCES.glob("*"), *nested]):
             if path.suffix in (".h", ".cpp", ".cu"):
                 digest.update(path.read_bytes())
         flags = [[f for f in u.flags if "-gencode" not in f] for u in self.units]
@@ -76,22 +78,35 @@ def loop_flags(isa: str) -> tuple[str, ...]:
 
 
 def _torch_flags() -> tuple[str, ...]:
-    return "-std=c++20", "-O2", f"-D_GLIBCXX_USE_CXX11_ABI={internals.cxx11_abi()}"
+    # Some of torch's classes have more members without NDEBUG, which its wheels define.
+    return "-std=c++20", "-O2", "-DNDEBUG", f"-D_GLIBCXX_USE_CXX11_ABI={internals.cxx11_abi()}"
+
+
+_TORCH_LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python")
+_FROM_PYTHON = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
+
+
+def saved_recipe() -> Recipe:
+    """The guards' watch on saved tensors. It is built apart, as only they need it."""
+    core = "listener", "watch", "record", "history"
+    flags = [*_torch_flags(), *_SHARED]
+    if torch.__version__ >= "2.13.0.dev0":  # The release that brought set_materializer.
+        flags.append("-DSAFE_OPS_STORAGE_CALLBACK")
+    units = tuple(
+        Unit(tuple(f"saved/{name}.cpp" for name in part), tuple(flags), True)
+        for part in (("module", "escapes"), core)
+    )
+    return Recipe("saved", ("saved",), units, (*_TORCH_LIBRARIES, *_FROM_PYTHON))
 
 
 def cpu_recipe() -> Recipe:
     core = ["ops/primitives.cpp", "ops/cpu_launch.cpp", "ops/node.cpp", "ops/patch.cpp"]
-    bindings = ["module.cpp", "ops/python.cpp"]
+    bindings = ["ops/module.cpp", "ops/python.cpp"]
     flags = [*_torch_flags(), *_SHARED]
-    link = ["-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"]
-    if torch.__version__ >= "2.13.0.dev0":  # The release that brought set_materializer.
-        core += ["saved/barrier.cpp", "saved/engine.cpp"]
-        bindings.append("saved/hooks.cpp")
-        flags.append("-DSAFE_OPS_WRITE_BARRIER")
+    link = [*_TORCH_LIBRARIES, *_FROM_PYTHON]
     # at::parallel_for runs on one thread unless its caller is compiled with OpenMP.
     if sys.platform == "darwin":
         flags += ["-Xpreprocessor", "-fopenmp"]
-        link += ["-undefined", "dynamic_lookup"]
     else:
         flags.append("-fopenmp")
         link.append("-fopenmp")
@@ -100,7 +115,7 @@ def cpu_recipe() -> Recipe:
         for isa in ("plain", *_FAMILIES.get(platform.machine(), ()))
     ]
     heavy = [Unit(tuple(part), tuple(flags), True) for part in (bindings, core)]
-    return Recipe("cpu", (*heavy, *loops), tuple(link))
+    return Recipe("cpu", ("kernels", "ops"), (*heavy, *loops), tuple(link))
 
 
 def cuda_recipe(architectures: Iterable[int] = ()) -> Recipe:
@@ -114,4 +129,4 @@ def cuda_recipe(architectures: Iterable[int] = ()) -> Recipe:
         Unit(("ops/cuda_stream.cpp",), (*_torch_flags(), shared), True),
     )
     variant = "".join(f"-sm{a}" for a in archs)
-    return Recipe("cuda", units, ("-lc10", "-lc10_cuda"), variant)
+    return Recipe("cuda", ("kernels", "ops"), units, ("-lc10", "-lc10_cuda"), variant)

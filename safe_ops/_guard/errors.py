@@ -1,5 +1,6 @@
 """What the guards tell the user."""
 
+from collections.abc import Sequence
 from traceback import FrameSummary
 
 # Never advise moving the step after both backward calls: each loss then leaks into the
@@ -62,3 +63,40 @@ class StaleParameterWarning(UserWarning):
 
 def place(frame: FrameSummary | None) -> str:
     return f"{frame.filename}:{frame.lineno}" if frame else "an unknown line"
+
+
+def refusal(
+    frame: FrameSummary | None, shape: Sequence[int], kind: str, problem: str
+) -> InplaceError:
+    return InplaceError(
+        f"safe_ops: a {'parameter' if kind == 'parameter' else 'tensor'} of shape {list(shape)} "
+        "that backward needs has been modified by an inplace operation "
+        + (f"at {place(frame)}. " if frame else "(diagnose() finds the line). ")
+        + problem,
+        frame,
+        kind=kind,
+    )
+
+
+def recomputation_problem(is_parameter: bool, is_certain: bool) -> str:
+    return (
+        "This backward recomputes a checkpoint, or runs a Function, whose forward came before "
+        f"that write, and {'it has read' if is_certain else 'it could read'} the new values. "
+        + (PARAMETER_CURE if is_parameter else "Write out of place, or to a clone().")
+    )
+
+
+def stale_read(
+    frame: FrameSummary | None, shape: Sequence[int], is_parameter: bool
+) -> InplaceError:
+    kind = "parameter" if is_parameter else "shared_input"
+    return refusal(frame, shape, kind, recomputation_problem(is_parameter, is_certain=True))
+
+
+# Why a record has no values to give, by the watcher's word for it.
+LOSSES = {
+    "unexplained": "the write used a pointer taken before the tensor was saved",
+    "captured": "the write was captured into a CUDA graph",
+    "no_copy": "memory ran out, a backward wrote after its last use, or an out= was resized",
+    "hidden": "it may be the noise of an in-place RReLU, which this torch does not show",
+}

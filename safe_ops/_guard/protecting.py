@@ -1,9 +1,7 @@
 """``protect()``: backward sees every tensor as it was when it was saved."""
 
 import functools
-import math
 import warnings
-import weakref
 from collections import Counter
 from dataclasses import dataclass
 from traceback import FrameSummary
@@ -12,18 +10,16 @@ from typing import Any, Literal, overload
 from torch import Tensor
 
 from .. import _torch_internals as internals
-from .._saved import records, sites
-from .._saved.hooks import FunctionT, Guard, Policy
-from .._saved.records import Record, Snapshot, State
+from .._saved import exemptions, records, sites
+from .._saved.records import Record, Snapshot
 from .._torch_internals import Hooks
-from . import recomputation
+from . import errors, recomputation
 from .errors import PARAMETER_CURE, InplaceError, StaleParameterWarning, place
-from .recomputation import Cure, Moment
+from .guard import FunctionT, Guard, Offer, Policy
 
 Parameters = Literal["warn", "allow", "raise"]
 # Lets Python's default filter show a line's warning once, however many guards are made.
 _shown: dict[Any, Any] = {}
-_snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -38,117 +34,86 @@ class Copies:
         return f"<{place(self.line)}: {self.count} copies, {self.bytes:,} bytes>"
 
 
-def _refusal(record: Record, is_parameter: bool, problem: str) -> InplaceError:
-    frame, facts = sites.site(record.held.site).frame, record.facts
-    kind = "parameter" if is_parameter else "shared_input" if facts.requires_grad else "buffer"
-    return InplaceError(
-        f"protect(): a {'parameter' if is_parameter else 'tensor'} of shape "
-        f"{list(facts.shape)} that backward needs has been modified by an inplace operation "
-        + (f"at {place(frame)}. " if frame else "(diagnose() finds the line). ")
-        + problem,
-        frame,
-        kind=kind,
-    )
+def _refusal(record: Record, is_parameter: bool) -> "functools.partial[InplaceError]":
+    """Makes the error, given the problem. It does not keep the record's copy alive."""
+    kind = "parameter" if is_parameter else "shared_input" if record.requires_grad else "buffer"
+    frame = sites.site(record.culprit().site).frame
+    return functools.partial(errors.refusal, frame, record.shape, kind)
+
+
+def _loss(record: Record, loss: str) -> InplaceError:
+    problem = f"No copy could be made: {errors.LOSSES[loss]}. Write to a clone() instead."
+    return _refusal(record, record.is_parameter)(problem)
 
 
 class _Protection(Policy):
     def __init__(self, parameters: Parameters) -> None:
-        super().__init__()
         self.parameters = parameters
         self.totals: dict[int, tuple[int, int]] = {}  # Of snapshots: count and bytes by site.
         self.warned: set[int] = set()
 
     def hooks(self) -> Hooks:
-        unpack = functools.partial(self.unpack)  # A pair is known by its own unpack object.
-        if barrier := records.barrier():
-            return barrier.with_shortcut(self.ledger, self.pack, unpack), unpack
-        return self.pack, unpack
-
-    def hooks_over(self, foreign: Hooks) -> Hooks:
-        code = getattr(foreign[0], "__code__", None)
-        recomputes = code is not None and code.co_filename == sites.CHECKPOINT
-        region = self._enter_region() if recomputes else None
-
-        def pack(tensor: Tensor) -> tuple[Any, Any]:
-            return self.pack(tensor, keep_alive=False), foreign[0](tensor)
-
-        def unpack(packed: tuple[Any, Any]) -> Tensor:
-            record, theirs = Record(packed[0]), foreign[1](packed[1])
-            if region:
-                recomputation.note_region(region)
-            self._note_if_checkpoint_input(record)
-            if record.state is not State.COPIED or record.is_filled_by_its_op():
-                return theirs
-            return self._use_copy(record)
-
-        return internals.never_compiled(pack), internals.never_compiled(unpack)
-
-    def _enter_region(self) -> Moment:
-        # Nothing else tells when these were overwritten.
-        for snapshot in list(_snapshots):
-            if snapshot.copied_at == math.inf and snapshot.version_moved():
-                snapshot.copied_at = records.now()
-        return Moment(records.now(), internals.next_sequence_number())
+        if self.watcher:
+            return self.watcher.quick_hooks(self.ledger, self.pack, self.unpack)
+        return super().hooks()
 
     @internals.never_compiled
-    def pack(self, tensor: Tensor, keep_alive: bool = True) -> Any:
-        if _snapshots and sites.called_by_checkpoint():
-            self._enter_region()
-        held = records.hold(tensor, self.ledger, keep_alive)
-        if isinstance(held, Snapshot):
-            count, size = self.totals.get(held.saved_site, (0, 0))
-            self.totals[held.saved_site] = count + 1, size + held.nbytes
-            _snapshots.add(held)
-            if self.ledger and held.facts().is_parameter:
-                self.ledger.note_blind_spot()
-        return held
+    def pack(self, tensor: Tensor, keeps: bool = True) -> Record:
+        record = self.hold(tensor, keeps)
+        if isinstance(record, Snapshot):
+            count, size = self.totals.get(record.saved_site, (0, 0))
+            self.totals[record.saved_site] = count + 1, size + record.nbytes
+        return record
 
     @internals.never_compiled
-    def unpack(self, held: Any) -> Tensor:
-        record = Record(held)
-        self._note_if_checkpoint_input(record)
-        if record.is_filled_by_its_op():
-            return held.live()
-        if record.is_lost():
-            raise _refusal(
-                record,
-                record.facts.is_parameter,
-                "No copy could be made: the write used a pointer taken before the tensor was "
-                "saved, or was captured into a CUDA graph. Write to a clone() instead.",
-            )
-        return self._use_copy(record) if record.state is State.COPIED else record.original()
+    def unpack(self, record: Any, offer: Offer | None = None) -> Tensor:
+        if record.is_unread:
+            return offer.tensor if offer else record.live()
+        copy = record.copy()
+        if loss := record.loss():
+            if (
+                offer
+                and not offer.is_recomputed
+                and records.storage_of(offer.tensor) != record.storage
+            ):
+                return offer.tensor  # They have a copy of their own.
+            raise _loss(record, loss)
+        if copy is None:
+            return offer.tensor if offer else record.unmistakable()
+        return self._cure(record, copy, offer)
 
-    def _note_if_checkpoint_input(self, record: Record) -> None:
-        node = internals.running_node()
-        if sites.called_by_checkpoint() or (node and "Checkpoint" in node.name()):
-            moment = Moment(record.held.saved_at, record.facts.next_node)
-            recomputation.note_region(moment, record.facts.storage)
+    def _cure(self, record: Record, copy: Tensor, offer: Offer | None) -> Tensor:
+        node = recomputation.running_function()
+        recomputation.note_unpacked(record, node, bool(self.watcher))
+        culprit, live = record.culprit(), record.live()
+        is_parameter = record.is_parameter or sites.site(culprit.site).in_optimizer
+        is_rebound = isinstance(record, Snapshot) and record.was_rebound()
+        changed = record.version_moved() or (culprit.is_declared and not is_parameter)
+        # On a GPU each comparison is a stall, so values are compared only where it decides.
+        is_compared = not changed and (is_parameter or node is not None or copy.is_cpu)
+        changed = changed or (is_compared and records.differs(record, copy, live))
+        if isinstance(record, Snapshot) and (changed or not is_compared):
+            is_exempt = exemptions.is_exempt(record)
+            if is_exempt is None and records.differs(record, copy, live):
+                raise _loss(record, "hidden")
+            if is_exempt:
+                return offer.tensor if offer else live
+        if changed and is_parameter:
+            self._report_stale(record, culprit.site)
+        if changed or is_rebound:
+            problem = errors.recomputation_problem(is_parameter, is_certain=False)
+            make_error = functools.partial(_refusal(record, is_parameter), problem)
+            recomputation.note_cure(record, culprit, is_parameter, make_error)
+        elif is_compared and record.strides is not None and not culprit.is_declared:
+            return live  # Backward may write a result into it, for the caller to read.
+        return records.restored(record, copy)
 
-    def _use_copy(self, record: Record) -> Tensor:
-        held, facts = record.held, record.facts
-        is_parameter = facts.is_parameter or sites.site(held.site).in_optimizer
-        # Values are compared only for parameters: on a GPU each comparison is a stall.
-        changed = record.is_overwritten() if is_parameter else held.version_moved()
-        if changed and not record.is_running_statistic():
-            if is_parameter:
-                self._report_stale(record)
-            error = _refusal(
-                record,
-                is_parameter,
-                "This backward also recomputes a checkpoint that ran before that write, and "
-                "could read the new values. "
-                + (PARAMETER_CURE if is_parameter else "Write out of place, or to a clone()."),
-            )
-            recomputation.note_cure(
-                Cure(facts.producer, held.copied_at, facts.storage, is_parameter, error)
-            )
-        return record.original()
-
-    def _report_stale(self, record: Record) -> None:
+    def _report_stale(self, record: Record, written: int) -> None:
         if self.parameters == "raise":
-            raise _refusal(record, True, PARAMETER_CURE)
-        written = record.held.site
+            raise _refusal(record, True)(PARAMETER_CURE)
         number = written if written >= 0 else sites.here()
+        if number < 0 and isinstance(record, Snapshot):  # As on the engine's own threads.
+            number = record.saved_site
         if self.parameters == "allow" or number in self.warned:
             return
         frame = sites.site(number).frame

@@ -67,7 +67,7 @@ def _choose(device: torch.device) -> tuple[Backend, list[str]]:
     for candidate in candidates:
         try:
             loaded = _LOADERS[candidate]()
-            check(loaded, device)
+            check(loaded, device, candidate != "triton")  # It compiles each type anew.
         except Exception as error:
             if insists:
                 raise RuntimeError(

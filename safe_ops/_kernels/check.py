@@ -1,64 +1,89 @@
-"""A short comparison of a backend with stock's ops, run before its first use."""
+"""A comparison of a backend with stock's ops, run before its first use."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from . import reference
+from .formulas import FORMULAS, Formula
 from .interface import Kernels
 
+_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# Two whole blocks of the widest kernel, and a ragged tail.
+_SHAPE = (3, 37, 38)
+Comparison = tuple[str, Tensor, Tensor]
 
-def _sample(count: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    values = [(i * 37 % 101 - 50) / 7 for i in range(count)]
-    values[3:7] = float("nan"), float("inf"), float("-inf"), 0.0
-    return torch.tensor(values, dtype=dtype, device=device)
+
+def _sample(device: torch.device) -> Tensor:
+    steps = torch.arange(_SHAPE[0] * _SHAPE[1] * _SHAPE[2], device="cpu")
+    values = (steps * 37 % 101 - 50).float() / 7
+    for offset, special in enumerate((torch.nan, torch.inf, -torch.inf, 0.0, 0.25, 1.5)):
+        values[offset + 3 :: 701] = special
+    return values.to(device)
 
 
-def _results(kernels: Any, device: torch.device) -> Iterator[tuple[str, Tensor]]:
-    def new(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.ones(shape, dtype=dtype, device=device)
+def _packed(flags: Tensor) -> Tensor:
+    mask = flags.new_empty((flags.numel() + 7) // 8, dtype=torch.uint8)
+    reference.pack(flags, False, mask)
+    return mask
 
-    x, mask = _sample(210, device, torch.float32), new(27, dtype=torch.uint8)
-    kernels.pack(x > 1, True, mask)
-    yield "pack", mask.clone()
-    for formula, dtype in (
-        ("relu", torch.float32),
-        ("select", torch.float32),
-        ("add_relu", torch.float64),
-        ("leaky_relu", torch.float16),
-        ("leak", torch.bfloat16),
-    ):
-        values, out = _sample(210, device, dtype), new(210, dtype=dtype)
-        other = values[10:15] if formula == "add_relu" else None
-        kernels.map(formula, 0.3, 0.0, values, other, 2, out, mask)
-        yield f"map in {dtype}", out
-        yield f"the mask in {dtype}", mask.clone()
 
-    index, lines = new(2, 3, dtype=torch.int64), new(2, 35, 3)
-    kernels.argmax(x.view(2, 35, 3), index)
-    kernels.put(lines, index, 5.0)
-    yield "argmax and put", lines
+def _formula(
+    kernels: Kernels, row: Formula, x: Tensor, flags: Tensor, mask: Tensor
+) -> Iterator[Comparison]:
+    a, b, what = 0.25, 1.5, f"{row.name} in {x.dtype}"
+    other, out = x.flip(0), torch.empty_like(x)
+    kernels.map(row.name, a, b, x, other if row.binary else None, 1, out, mask)
+    leaf = x.clone().requires_grad_(row.activation)
+    wanted = row.stock(leaf, other, a, b, flags)
+    yield what, out, wanted.detach()
+    if row.activation:  # Its mask is right if it gives stock's gradient.
+        (slopes,) = torch.autograd.grad(wanted, leaf, torch.ones_like(x))
+        bits = reference.unpack(mask, x.numel())
+        got = FORMULAS[row.backward].stock(torch.ones_like(x), other, a, b, bits)
+        # Stock's own loops disagree on the gradient at NaN, where it is not 1.
+        yield f"the mask of {what}", got, slopes.where((x == x) | (got == slopes), got)
+
+
+def _comparisons(kernels: Kernels, device: torch.device, every_type: bool) -> Iterator[Comparison]:
+    x = _sample(device)
+    flags = x.roll(11) > 1
+    mask = _packed(flags)
+    packed = torch.empty_like(mask)
+    kernels.pack(~flags, True, packed)
+    yield "pack", packed, mask
+    for number, row in enumerate(FORMULAS.values()):
+        for dtype in _TYPES if every_type else [_TYPES[number % len(_TYPES)]]:
+            yield from _formula(kernels, row, x.to(dtype), flags, mask.clone())
+
+    for lines in (x.view(_SHAPE), x.view(_SHAPE[0], -1, 1)):
+        index, out = torch.empty_like(lines[:, 0], dtype=torch.int64), lines.clone()
+        kernels.argmax(lines, index)
+        kernels.put(out, index, 5.0)
+        yield "argmax and put", out, lines.scatter(1, lines.argmax(1, keepdim=True), 5.0)
 
     window = (2, 2), (2, 2), (0, 0), (1, 1)
-    out, places = new(1, 3, 17, 1), new(1, 3, 17, 1, dtype=torch.uint8)
-    grad = new(1, 6, 35, 1)
-    kernels.pool(x.view(grad.shape), window, True, out, places)
+    images = x.view(_SHAPE).nan_to_num().requires_grad_()
+    wanted = F.max_pool2d(images.relu(), *window)
+    out, grad = (torch.empty_like(t[..., None]) for t in (wanted.detach(), images.detach()))
+    places = torch.empty_like(out, dtype=torch.uint8)
+    kernels.pool(images.detach()[..., None], window, True, out, places)
+    yield "pool", out[..., 0], wanted.detach()
     kernels.unpool(out, places, window, grad)
-    yield "pool and unpool", grad
+    yield "unpool", grad[..., 0], torch.autograd.grad(wanted, images, wanted.detach())[0]
 
 
-def _compare(kernels: Kernels, device: torch.device) -> None:
-    pairs = zip(_results(kernels, device), _results(reference, device), strict=True)
-    for (what, got), (_, wanted) in pairs:
+def _compare(kernels: Kernels, device: torch.device, every_type: bool) -> None:
+    for what, got, wanted in _comparisons(kernels, device, every_type):
         if not ((got == wanted) | (got != got) & (wanted != wanted)).all():
             raise RuntimeError(f"it disagrees with stock PyTorch on {what}")
 
 
-def check(kernels: Kernels, device: torch.device) -> None:
-    """Raise unless the kernels agree with stock."""
+def check(kernels: Kernels, device: torch.device, every_type: bool = True) -> None:
+    """Raise unless the kernels agree with stock. Otherwise the formulas take the types in turn."""
     # A new thread is free of the caller's modes, hooks, autocast and transforms.
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(_compare, kernels, device).result()
+        thread.submit(_compare, kernels, device, every_type).result()

@@ -84,8 +84,6 @@ def _writing(out: Tensor, order: layout.Order) -> Iterator[Tensor]:
     yield flat
     if not target.is_contiguous():
         target.copy_(flat.view(target.shape))
-    elif not flat.numel():  # The version will move, so protect() must hear of it.
-        out.untyped_storage().data_ptr()
 
 
 def _activate(

@@ -1,21 +1,53 @@
-"""``convert()`` and ``revert()``. Each changes a layer's class and nothing else of it."""
+"""``convert()`` and ``revert()``. Each sets or clears a layer's mark, and nothing else of it."""
 
+import weakref
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
-from .. import modules
-from .layers import LEAN
+from .._ops.forwards import set_wrapped
+from .._ops.marks import MARK
+from .layers import SAFE, when_marked
 
 Model = TypeVar("Model", bound=nn.Module)
 Exclusion = str | type[nn.Module]
 
-_MODULES = [getattr(modules, name) for name in modules.__all__]
-_SAFE = {safe.__base__: safe for safe in _MODULES if safe.__base__ is not nn.Module} | LEAN
-_STOCK = {safe: stock for stock, safe in _SAFE.items()}
-# Tells a converted layer from a Safe layer that the user chose. Pickles hold this name.
-_MARK = "_safe_ops_converted"
+_STOCK = {safe: stock for stock, safe in SAFE.items()}
+
+
+class Mark:
+    """Shared by the converted layers of one class. While it lives, the class heeds it."""
+
+    def __init__(self, stock: type[nn.Module]) -> None:
+        self.stock, self.safe = stock, SAFE[stock]
+        setattr(stock, MARK, None)  # Or each unmarked layer would pay for a failed look-up.
+        set_wrapped(stock, when_marked, True)
+        weakref.finalize(self, _unwrap, stock).atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Where this package is absent, locate() gives None, and the layer loads as stock's.
+        # That keeps a graph that torch.fx has traced free of us.
+        from pydoc import locate
+
+        return locate, (f"safe_ops._neighbours.{self.stock.__name__}",)
+
+    def __deepcopy__(self, memo: Any) -> "Mark":
+        return self
+
+
+_marks: weakref.WeakValueDictionary[type[nn.Module], Mark] = weakref.WeakValueDictionary()
+
+
+def _unwrap(stock: type[nn.Module]) -> None:
+    if stock not in _marks:
+        set_wrapped(stock, when_marked, False)
+        if MARK in vars(stock):
+            delattr(stock, MARK)
+
+
+def mark_of(stock: type[nn.Module]) -> Mark:
+    return _marks.get(stock) or _marks.setdefault(stock, Mark(stock))
 
 
 def check_model(op: str, model: object) -> None:
@@ -40,31 +72,30 @@ def _excluded(model: nn.Module, exclude: Exclusion | Iterable[Exclusion]) -> set
     return {id(module) for root in roots for module in root.modules()}
 
 
-def convert_layer(layer: nn.Module) -> bool:
-    """Convert one layer if it is exactly a stock class that we cover, and say so."""
-    if type(layer) not in _SAFE or "forward" in vars(layer):
-        return False
-    layer.__class__ = _SAFE[type(layer)]
-    vars(layer)[_MARK] = True
-    return True
+def convert_layer(layer: nn.Module) -> None:
+    """Convert one layer if it is exactly a stock class that we cover."""
+    if type(layer) in _STOCK:  # One that was stored in format 1 gets its type back.
+        revert_layer(layer)
+    if type(layer) in SAFE and "forward" not in vars(layer):
+        vars(layer)[MARK] = mark_of(type(layer))
 
 
-def revert_layer(layer: nn.Module) -> bool:
-    if type(layer) not in _STOCK or not vars(layer).pop(_MARK, False):
-        return False
-    layer.__class__ = _STOCK[type(layer)]
-    return True
+def revert_layer(layer: nn.Module) -> None:
+    # With no mark, a Safe class is the user's own choice.
+    if vars(layer).pop(MARK, None) is True and type(layer) in _STOCK:
+        layer.__class__ = _STOCK[type(layer)]
 
 
 def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> Model:
-    """Swap layers for ones that keep less for backward, in place, and return the model.
+    """Make layers keep less for backward, in place, and return the model.
 
     Args:
-        model: any module. Its parameters, hooks, mode and ``state_dict`` stay as they are.
+        model: any module. Its types, parameters, hooks, mode and ``state_dict`` stay as they are.
         exclude: names from ``named_modules()``, or classes, to leave with all inside them.
 
-    >>> convert(nn.Sequential(nn.ReLU(), nn.MaxPool2d(2)), exclude=[nn.MaxPool2d])[0]
-    SafeReLU()
+    >>> import torch
+    >>> model = convert(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))
+    >>> model(torch.ones(2)).add_(1).sum().backward()
     """
     check_model("convert", model)
     excluded = _excluded(model, exclude)

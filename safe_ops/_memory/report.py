@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch_internals as internals
+from .._ops.marks import MARK
 from .._patch import patching
 from .convert import check_model, convert_layer, revert_layer
 
@@ -91,22 +92,30 @@ def bytes_kept(model: nn.Module, *inputs: Any) -> Counter[str]:
 
 
 def _measure(model: nn.Module, inputs: tuple[Any, ...]) -> list[Counter[str]]:
-    with patching.suspended(), contextlib.ExitStack() as undo:
-        for layer in filter(revert_layer, model.modules()):
-            undo.callback(convert_layer, layer)
-        stock = bytes_kept(model, *inputs)
-        for layer in filter(convert_layer, model.modules()):
-            undo.callback(revert_layer, layer)
-        converted = bytes_kept(model, *inputs)
-        with patching.patch(ops="all"):
-            return [stock, converted, bytes_kept(model, *inputs)]
+    layers = list(model.modules())
+    before = [(type(layer), vars(layer).get(MARK)) for layer in layers]
+    ways = (revert_layer, ()), (convert_layer, ()), (convert_layer, patching.ALL)
+    columns = []
+    try:
+        for prepare, patched in ways:
+            for layer in layers:
+                prepare(layer)
+            with internals.running_eagerly(), patching.exactly(patched):
+                columns.append(bytes_kept(model, *inputs))
+    finally:
+        for layer, (cls, mark) in zip(layers, before, strict=True):
+            revert_layer(layer)
+            vars(layer).update({MARK: mark} if mark else {})
+            if type(layer) is not cls:
+                layer.__class__ = cls
+    return columns
 
 
 def memory_report(model: nn.Module, *inputs: Any) -> None:
     """Print the bytes that each layer keeps for backward: stock, converted, and patched too.
 
-    Runs ``model(*inputs)`` three times. The model, its buffers, the inputs and the random
-    state are left as they were.
+    Runs ``model(*inputs)`` three times. The model, its buffers, the inputs, the random
+    state, the patch and all compiled code are left as they were.
 
     >>> x = torch.ones(8, 1000, requires_grad=True)
     >>> memory_report(nn.Sequential(nn.ReLU()), x)

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from .. import _torch_internals as internals
 from .._saved import stand_ins
@@ -30,3 +32,50 @@ def without_input(op: Callable[[], Tensor], input: Any, *constants: Tensor | Non
     ):
         return op()
     return stand_ins.run_without(op, input)
+
+
+def is_affine_convolution(input: Any, weight: Any, *_: Any, **__: Any) -> bool:
+    return is_frozen(weight)
+
+
+def is_affine_batch_norm(
+    input: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *_: Any
+) -> bool:
+    return not training and is_frozen(weight, mean, var)
+
+
+def _is_affine_functional_batch_norm(
+    input: Any,
+    mean: Any,
+    var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    *_: Any,
+    **__: Any,
+) -> bool:
+    return is_affine_batch_norm(input, weight, bias, mean, var, training)
+
+
+_CONVOLUTIONS = (getattr(F, f"conv{kind}{dims}d") for kind in ("", "_transpose") for dims in "123")
+_IS_AFFINE: dict[Any, Callable[..., bool]] = {
+    **dict.fromkeys(_CONVOLUTIONS, is_affine_convolution),
+    F.batch_norm: _is_affine_functional_batch_norm,
+    F.pad: lambda *_, **__: True,
+}
+
+
+class AffineOps(TorchFunctionMode):
+    """Lets each op of a layer drop its input if the tensors that it is really given allow.
+
+    The layer's own attributes cannot tell: an adapter may add a trained delta to its weight.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs, is_affine = kwargs or {}, _IS_AFFINE.get(func)
+        if is_affine is None or not args or not is_affine(*args, **kwargs):
+            return func(*args, **kwargs)
+        tensors = [value for value in (*args[1:], *kwargs.values()) if isinstance(value, Tensor)]
+        return without_input(lambda: func(*args, **kwargs), args[0], *tensors)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch_internals as internals
+from .constants import plain
 
 
 def check_tensor(op: str, name: str, value: Any) -> None:
@@ -36,6 +37,7 @@ def broadcast_shape(op: str, name: str, input: Tensor, other: Tensor, inplace: b
 
 
 def checked_dim(op: str, input: Tensor, dim: int) -> int:
+    dim = plain(dim)
     if not isinstance(dim, int) or isinstance(dim, bool):
         raise TypeError(f"{op}: dim must be an int, not {type(dim).__name__}")
     dims = max(input.dim(), 1)

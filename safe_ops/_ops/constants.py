@@ -1,17 +1,25 @@
 """An op's numeric arguments: which ones the kernels take, and how stock rounds them."""
 
 import math
+import numbers
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
+def plain(value: Any) -> Any:
+    """A NumPy integer or float as Python's own, since stock takes those. Others stay."""
+    is_numpys = type(value).__module__ == "numpy" and isinstance(value, numbers.Real)
+    return value.item() if is_numpys else value
+
+
 def are_plain(dtype: torch.dtype, *constants: Any) -> bool:
     """Whether these are numbers that fit the type. Stock judges any others."""
     limit = torch.finfo(dtype).max
     return all(
-        isinstance(c, int | float) and (abs(c) <= limit or abs(c) == math.inf) for c in constants
+        isinstance(c, int | float) and (abs(c) <= limit or abs(c) == math.inf)
+        for c in map(plain, constants)
     )
 
 
@@ -32,4 +40,4 @@ def compared_as_stock(input: Any, threshold: Any) -> Any:
     if not isinstance(input, Tensor) or input.is_cpu or input.dtype.itemsize != 2:
         return threshold
     fits = input.is_floating_point() and are_plain(input.dtype, threshold)
-    return rounded(threshold, input.dtype) if fits else threshold
+    return rounded(plain(threshold), input.dtype) if fits else threshold

@@ -21,7 +21,7 @@ def _apply_mask(
 def connect(extension: Any) -> None:
     """Give the node the two rare cases that it leaves to Python."""
     global attempt
-    extension.set_node_callbacks(spare_producer, _apply_mask)
+    extension.set_node_callbacks(spare_producer, internals.slot_names, _apply_mask)
     attempt = extension.activate
 
 

@@ -10,14 +10,18 @@ from .._kernels import layout, operators, reference
 from .._kernels.interface import Window
 from .._kernels.operators import operator
 from .autograd import anchor_to, anchored
+from .constants import plain
 from .routing import Route, is_recording, route
 
 _CHANNELS_LAST = [0, 2, 3, 1]
-_NO_STRIDE: tuple[Any, ...] = (None, [], ())
+
+
+def _is_omitted(stride: Any) -> bool:
+    return stride is None or (isinstance(stride, list | tuple) and not stride)
 
 
 def _pair(value: Any) -> list[int] | None:
-    values = list(value) if isinstance(value, list | tuple) else [value]
+    values = [plain(v) for v in (value if isinstance(value, list | tuple) else [value])]
     if len(values) not in (1, 2) or any(type(v) is not int for v in values):
         return None
     return values * (2 // len(values))
@@ -32,7 +36,7 @@ def _plan(
 ) -> tuple[list[int], list[int]] | None:
     """The window and the output's size, or None where stock must serve or complain."""
     kernel, stride, padding, dilation = map(_pair, options)
-    if options[1] in _NO_STRIDE:
+    if _is_omitted(options[1]):
         stride = kernel
     if not (kernel and stride and padding and dilation) or kernel[0] * kernel[1] > 255:
         return None
@@ -193,7 +197,7 @@ def try_max_pool1d(
     options = []
     for value, across in (
         (kernel_size, 1),
-        (kernel_size if stride in _NO_STRIDE else stride, 1),
+        (kernel_size if _is_omitted(stride) else stride, 1),
         (padding, 0),
         (dilation, 1),
     ):

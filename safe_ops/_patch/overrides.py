@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _torch_internals as internals
 from .. import functional
 from .._ops import draws
-from .._ops.affine import is_frozen, without_input
+from .._ops.affine import is_affine_batch_norm, is_affine_convolution, without_input
 from .._ops.pooling import try_max_pool1d, try_max_pool2d
 from .._ops.routing import takes_from_stock
 
@@ -96,11 +96,6 @@ OVERRIDES: dict[str, dict[Any, Kernel]] = {
     | _or_stock(aten.max_pool2d.default, try_max_pool2d),
     "avg_pool": _affine("avg_pool2d", "avg_pool3d", *internals.ADAPTIVE_AVERAGE_POOLS),
     "reflection_pad": _affine("reflection_pad1d", "reflection_pad2d", "reflection_pad3d"),
-    "conv": _affine("convolution", when=lambda input, weight, *_: is_frozen(weight)),
-    "batch_norm": _affine(
-        "batch_norm",
-        when=lambda input, weight, bias, mean, var, training, *_: (
-            not training and is_frozen(weight, mean, var)
-        ),
-    ),
+    "conv": _affine("convolution", when=is_affine_convolution),
+    "batch_norm": _affine("batch_norm", when=is_affine_batch_norm),
 }

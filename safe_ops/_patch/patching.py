@@ -1,49 +1,43 @@
 """``patch()``: overrides of stock's ops in the dispatcher, which catch every spelling."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
+from torch.nn import functional as F  # noqa: F401  TorchScript looks it up here.
 
 from .. import _torch_internals as internals
-from .. import functional
+from .. import modules
 from .._kernels import backends
 from .._ops import node
+from .._ops.forwards import Forward, set_wrapped
 from .overrides import OVERRIDES, intercept
 
+ALL = frozenset(OVERRIDES)
 _DEFAULT = ("relu", "leaky_relu")
 _lock = threading.RLock()
 _patched: frozenset[str] = frozenset()
 _undo: list[Callable[[], None]] = []
+_open: list["_Context"] = []
 
 
-# Dynamo does not see the dispatcher's overrides, so these two modules tell it themselves.
-# TorchScript compiles only the last line of each.
+_MODULES: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "leaky_relu": nn.LeakyReLU}
 
 
-def _relu_forward(self: nn.ReLU, input: Tensor) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102
+def _when_compiled(cls: type[nn.Module], stock: Forward) -> Forward:
+    """Dynamo does not see the dispatcher's overrides, so these modules tell it themselves."""
+    safe = getattr(modules, f"Safe{cls.__name__}").forward
+
+    def forward(self: nn.Module, input: Tensor) -> Tensor:
         if torch.compiler.is_dynamo_compiling():
-            return functional.relu(input, self.inplace)
-    return F.relu(input, inplace=self.inplace)
+            return safe(self, input)
+        return stock(self, input)
 
-
-def _leaky_relu_forward(self: nn.LeakyReLU, input: Tensor) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102
-        if torch.compiler.is_dynamo_compiling():
-            return functional.leaky_relu(input, self.negative_slope, self.inplace)
-    return F.leaky_relu(input, self.negative_slope, self.inplace)
-
-
-_FORWARDS: dict[str, tuple[Any, Callable[..., Tensor]]] = {
-    "relu": (nn.ReLU, _relu_forward),
-    "leaky_relu": (nn.LeakyReLU, _leaky_relu_forward),
-}
-for _, _forward in _FORWARDS.values():
-    _forward.__name__ = "forward"  # Pickling a bound method looks it up by this name.
+    return forward
 
 
 def _install(name: str, extension: Any) -> None:
@@ -62,14 +56,12 @@ def _install(name: str, extension: Any) -> None:
         for op, kernel in kernels.items():
             for key in ("AutogradCPU", "AutogradCUDA"):
                 library.impl(op, kernel, key, with_keyset=True)
-    if name in _FORWARDS:
-        module, forward = _FORWARDS[name]
-        original = module.forward
-        module.forward = forward
-        _undo.append(lambda: setattr(module, "forward", original))
+    if name in _MODULES:
+        set_wrapped(_MODULES[name], _when_compiled, True)
+        _undo.append(lambda: set_wrapped(_MODULES[name], _when_compiled, False))
 
 
-def _become(names: frozenset[str]) -> None:
+def _become(names: frozenset[str], *, recompiles: bool = True) -> None:
     global _patched
     with _lock:
         if names == _patched:
@@ -87,21 +79,39 @@ def _become(names: frozenset[str]) -> None:
                 _undo.pop()()
             raise
         finally:
-            internals.forget_compiled_code()
+            if recompiles:
+                internals.forget_compiled_code()
         _patched = names
+
+
+@dataclass(eq=False)
+class _Context:
+    owner: "Restore"
+    added: frozenset[str]
+    earlier: frozenset[str]
 
 
 class Restore:
     """What ``patch()`` returns: leaving it as a context brings back the earlier state."""
 
-    def __init__(self, names: frozenset[str], earlier: frozenset[str]) -> None:
-        self._names, self._earlier = names, earlier
+    def __init__(self, added: frozenset[str], earlier: frozenset[str]) -> None:
+        self._added, self._earlier = added, earlier
+        self._is_fresh = True
 
     def __enter__(self) -> None:
-        _become(self._names)
+        with _lock:  # patch() has applied it already, unless it is being used again.
+            _open.append(_Context(self, self._added, self._earlier if self._is_fresh else _patched))
+            self._is_fresh = False
+            _become(_patched | self._added)
 
     def __exit__(self, *exception: object) -> None:
-        _become(self._earlier)
+        with _lock:
+            place = max((i for i, c in enumerate(_open) if c.owner is self), default=len(_open))
+            names = _open.pop(place).earlier if place < len(_open) else self._earlier
+            # Contexts on other threads, or in generators, need not end in order.
+            for later in _open[place:]:
+                later.earlier, names = names, names | later.added
+            _become(names)
 
 
 def patch(*, ops: str | Iterable[str] = _DEFAULT) -> Restore:
@@ -123,9 +133,9 @@ def patch(*, ops: str | Iterable[str] = _DEFAULT) -> Restore:
             f'Use "all", or any of {", ".join(OVERRIDES)}.'
         )
     with _lock:
-        earlier = _patched
-        _become(earlier.union(OVERRIDES if "all" in names else names))
-        return Restore(_patched, earlier)
+        earlier, added = _patched, ALL if "all" in names else frozenset(names)
+        _become(earlier | added)
+        return Restore(added, earlier)
 
 
 def unpatch() -> None:
@@ -138,6 +148,13 @@ def is_patched() -> bool:
     return bool(_patched)
 
 
-def suspended() -> Restore:
-    """A context in which nothing is patched."""
-    return Restore(frozenset(), _patched)
+@contextlib.contextmanager
+def exactly(names: Iterable[str]) -> Iterator[None]:
+    """Patch just these for a while. Compiled code is kept, so none may run meanwhile."""
+    with _lock:
+        earlier = _patched
+        try:
+            _become(frozenset(names), recompiles=False)
+            yield
+        finally:
+            _become(earlier, recompiles=False)

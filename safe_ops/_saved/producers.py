@@ -1,29 +1,42 @@
 """Hands a node a copy of the output that it saved, just before our op overwrites it."""
 
+from typing import Any
+
 from torch import Tensor
 
 from .. import _torch_internals as internals
-from . import hooks
+from . import stack
+from .records import storage_of
+
+
+def _holds(packed: Any, storage: int) -> bool:
+    """Whether what a slot holds shares this storage, as far as can be seen."""
+    if isinstance(packed, list | tuple):
+        return any(_holds(part, storage) for part in packed)
+    return storage_of(packed) == storage or getattr(packed, "storage", None) == storage
 
 
 @internals.never_compiled
 def spare_producer(input: Tensor) -> None:
     """Hand a copy of input to the node that made it, if that node saved it."""
-    node = internals.base_of(input).grad_fn
-    slot = internals.result_slot(node)
-    if node is None or slot is None:
-        return
-    if slot.unpack_hook is None:
-        if slot.data is not None:  # Else backward has already released it.
-            # Reading raises if the value is already stale, which a hook would hide.
-            internals.saved_result(node)
-            slot.register_hooks(_copy, _restore)
-    elif slot.unpack_hook is not _restore and not hooks.claim(slot):
-        raise RuntimeError(
-            f"safe_ops cannot write in place to the output that {node.name()} saved: "
-            "saved-tensor hooks, such as those of checkpoint or save_on_cpu, hold it, so "
-            "the write could corrupt its gradient unseen. Pass inplace=False."
-        )
+    base, storage = internals.base_of(input), storage_of(input)
+    node = base.grad_fn
+    for name in internals.slot_names(type(node)):
+        for slot in internals.slots(node, name):
+            # checkpoint's hooks hold nothing until they recompute, when this runs again.
+            is_needed = name == "result" and slot.data is not None
+            if slot.unpack_hook is _restore or not (is_needed or _holds(slot.data, storage or -1)):
+                continue
+            if slot.unpack_hook is None:
+                # Reading raises if the value is already stale, which a hook would hide.
+                internals.unpack_slots(node, name)
+                slot.register_hooks(_copy, _restore)
+            elif not stack.claim(slot):
+                raise RuntimeError(
+                    f"safe_ops cannot write in place to the output that {node.name()} saved: "
+                    "saved-tensor hooks, such as those of checkpoint or save_on_cpu, hold it, "
+                    "so the write could corrupt its gradient unseen. Pass inplace=False."
+                )
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -1,62 +1,42 @@
 """What a guard keeps for one saved tensor: a watch on its storage, or else a copy."""
 
-import enum
-import functools
-import itertools
-import math
-from typing import Any, NamedTuple
+import weakref
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from .. import _torch_internals as internals
-from .._kernels import backends
-from . import sites
-
-# The node that hides an in-place op on a view.
-VIEW_ADAPTER = "CopySlices"
-_ticks = itertools.count(1)
+from . import sites, watcher
 
 
-@functools.cache
-def _started(extension: Any) -> Any:
-    if not hasattr(extension, "start_barrier"):
-        return None
-    extension.start_barrier(sites.locate_writer, sites.CHECKPOINT)
-    return extension
+class Culprit(NamedTuple):
+    """The first write after a save. Its tick is 0 if none was heard of."""
+
+    site: int = -1
+    tick: int = 0
+    # Whether an op's schema declared it. Otherwise memory was handed out there.
+    is_declared: bool = False
 
 
-def barrier() -> Any:
-    """The extension, if there is one and this torch lets it watch a storage."""
-    return _started(backends.extension())
-
-
-def now() -> int:
-    """A clock that orders saves and copies."""
-    extension = barrier()
-    return extension.now() if extension else next(_ticks)
-
-
-class State(enum.IntEnum):
-    """As in csrc/guard/barrier.h."""
-
-    WATCHED = 0
-    COPIED = 1
-    UNWATCHED = 2
-    UNEXPLAINED = 3
-    CAPTURED = 4
-
-
-class Facts(NamedTuple):
-    """What was true of the tensor when it was saved."""
+class Record(Protocol):
+    """A ``Snapshot``, or the ``Record`` of csrc/saved/record.h, which says more."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None
-    is_parameter: bool
-    requires_grad: bool
-    producer: int  # The sequence number of its grad_fn, or -1.
-    next_node: int  # That of the first node made after the save.
     storage: int
+    saved_at: int
+    requires_grad: bool
+    is_parameter: bool
+    is_unread: bool
+    producer: int
+
+    def live(self) -> Tensor: ...
+    def copy(self) -> Tensor | None: ...
+    def loss(self) -> str | None: ...
+    def culprit(self) -> Culprit: ...
+    def version_moved(self) -> bool: ...
+    def keep_alive(self) -> None: ...
 
 
 def storage_of(value: object) -> int:
@@ -75,35 +55,36 @@ def _unexpanded(tensor: Tensor, strides: tuple[int, ...] | None) -> Tensor:
 
 
 class Snapshot:
-    """A copy made at save time, for a tensor that the barrier cannot watch.
+    """A copy made at save time, for a tensor whose writes could go unheard."""
 
-    It answers as the extension's ``Saved`` does.
-    """
+    # With no witness, the producer is read from grad_fn, which is safe only so often
+    # between one backward and the next: see running_node().
+    MOST_NODES = 2000
+    nodes_seen = 0
 
-    def __init__(self, tensor: Tensor) -> None:
-        base, storage = internals.base_of(tensor), storage_of(tensor)
-        strides = tensor.stride() if storage else None
-        self._facts = Facts(
-            () if tensor.is_nested else tuple(tensor.shape),
-            strides,
-            base.is_leaf and (base.requires_grad or isinstance(base, torch.nn.Parameter)),
-            tensor.requires_grad,
-            -1 if base.grad_fn is None else internals.sequence_number(base.grad_fn),
-            internals.next_sequence_number(),
-            storage,
+    def __init__(self, tensor: Tensor, module: Any, ledger: Any) -> None:
+        base = internals.base_of(tensor)
+        self.witness = module.witness(tensor, ledger) if module else None
+        self.storage = storage_of(tensor)
+        self.shape = () if tensor.is_nested else tuple(tensor.shape)
+        self.strides = tensor.stride() if self.storage else None
+        self.requires_grad = tensor.requires_grad
+        self.is_parameter = base.is_leaf and (
+            base.requires_grad or isinstance(base, torch.nn.Parameter)
         )
-        self._alias = tensor.detach()
-        self._version = internals.version_of(tensor)
-        self._copy = _unexpanded(self._alias, strides).clone()
-        self.saved_at, self.saved_site, self.site = now(), sites.here(), -1
-        self.copied_at = math.inf  # When it was overwritten, as far as anyone has seen.
-        self.nbytes = self._copy.nbytes if storage else 0
-
-    def facts(self) -> Facts:
-        return self._facts
-
-    def state(self) -> int:
-        return State.COPIED
+        self.is_unread = bool(self.witness and (self.witness.is_unread or module.will_fill(tensor)))
+        self.producer = self.witness.producer if self.witness else -1
+        if not self.witness and not base.is_leaf and Snapshot.nodes_seen < self.MOST_NODES:
+            Snapshot.nodes_seen += 1
+            self.producer = internals.sequence_number(base.grad_fn)
+        self.saved_at, self.saved_site = watcher.now(module), sites.here()
+        self.heard = Culprit()  # Where there is no witness, others fill this in.
+        self.base = weakref.ref(base)
+        self.version = internals.version_of(tensor)
+        with internals.outside_dispatch_modes(tensor):
+            self._alias = tensor.detach()
+            self._copy = _unexpanded(self._alias, self.strides).clone()
+        self.nbytes = self._copy.nbytes if self.storage else 0
 
     def live(self) -> Tensor:
         return self._alias
@@ -111,8 +92,22 @@ class Snapshot:
     def copy(self) -> Tensor:
         return self._copy
 
+    def loss(self) -> None:
+        return None
+
+    def culprit(self) -> Culprit:
+        return self.witness.culprit() if self.witness else self.heard
+
     def version_moved(self) -> bool:
-        return internals.version_of(self._alias) != self._version
+        return internals.version_of(self._alias) != self.version
+
+    def keep_alive(self) -> None:
+        """Its alias does that already."""
+
+    def was_rebound(self) -> bool:
+        """Whether ``.data = ...`` has moved the tensor, or the one that it views."""
+        base = self.base()
+        return base is not None and storage_of(base) != self.storage
 
 
 def _bits(tensor: Tensor) -> Tensor:
@@ -131,74 +126,28 @@ def are_identical(copy: Tensor, values: Tensor) -> bool:
         return True
     if copy.is_cuda and torch.cuda.is_current_stream_capturing():
         return True  # A capture forbids reading the answer.
-    return torch.equal(_bits(copy), _bits(values.detach().to(copy.device)))
+    with internals.outside_dispatch_modes(values):
+        return torch.equal(_bits(copy), _bits(values.detach().to(copy.device)))
 
 
-class Record:
-    """A ``Saved`` or a ``Snapshot``, and what follows from it."""
+def differs(record: Record, copy: Tensor | None, values: Tensor | None) -> bool:
+    """Whether these are not the values of the record's copy.
 
-    def __init__(self, held: Any) -> None:
-        self.held, self.facts = held, Facts(*held.facts())
+    A kernel may ask for a writable pointer only to read, so a copy alone proves nothing.
+    """
+    if copy is None or record.strides is None:
+        return False
+    if values is None or values.shape != record.shape:
+        return True
+    return not are_identical(copy, _unexpanded(values, record.strides))
 
-    @property
-    def state(self) -> State:
-        return State(self.held.state())
 
-    def is_lost(self) -> bool:
-        """Whether a write may have happened with no copy made before it."""
-        state = self.state
-        if state in (State.WATCHED, State.UNWATCHED):
-            return self.held.version_unexplained()
-        if state is State.CAPTURED:
-            return self.held.version_moved() or not self.is_running_statistic()
-        return state is State.UNEXPLAINED
-
-    def original(self) -> Tensor:
-        """The tensor as it was saved. A copy is copied again, as backward may write to it."""
-        if self.state is not State.COPIED:
-            return self.held.live()
-        copy, strides = self.held.copy(), self.facts.strides
-        if strides is None or copy.is_conj() or copy.is_neg():
-            return copy.clone() if strides is None else copy.clone().expand(self.facts.shape)
+def restored(record: Record, copy: Tensor) -> Tensor:
+    """The tensor as it was saved. The copy is copied again, as backward may write to it."""
+    with internals.outside_dispatch_modes(copy):
+        if record.strides is None:
+            return copy.clone()
+        if copy.is_conj() or copy.is_neg():
+            return copy.clone().expand(record.shape)
         # Compiled backward code insists on the strides that were saved.
-        return copy.new_empty_strided(copy.shape, strides).copy_(copy).expand(self.facts.shape)
-
-    def differs_from(self, values: Tensor | None) -> bool:
-        """Whether a copy was made and these are not its values.
-
-        A kernel may ask for a writable pointer only to read, so a copy alone proves nothing.
-        """
-        if self.state is not State.COPIED or self.facts.strides is None:
-            return False
-        if values is None or values.shape != self.facts.shape:
-            return True
-        return not are_identical(self.held.copy(), _unexpanded(values, self.facts.strides))
-
-    def is_overwritten(self) -> bool:
-        return self.held.version_moved() or self.differs_from(self.held.live())
-
-    def is_filled_by_its_op(self) -> bool:
-        """Whether this is RReLU's noise, which is saved blank and then written."""
-        node = internals.running_node()
-        if node is None or self.facts.requires_grad:
-            return False
-        if not node.name().endswith(VIEW_ADAPTER):
-            return "Rrelu" in node.name()
-        site = self.held.saved_site if isinstance(self.held, Snapshot) else self.held.site
-        return sites.site(site).calls_rrelu and not self.held.version_moved()
-
-    def is_running_statistic(self) -> bool:
-        """Whether a training batch norm saved this. It updates them, and never reads them back."""
-        node, facts = internals.running_node(), self.facts
-        if node is None or "BatchNorm" not in (name := node.name()):
-            return False
-        training = internals.saved_training_flag(node, "WithUpdate" in name)
-        return (
-            training and len(facts.shape) == 1 and not (facts.requires_grad or facts.is_parameter)
-        )
-
-
-def hold(tensor: Tensor, ledger: Any, keep_alive: bool) -> Any:
-    """A ``Saved`` if the barrier can watch this tensor, or else a ``Snapshot``."""
-    watched = ledger and barrier().watch(tensor, ledger, keep_alive)
-    return watched or Snapshot(tensor)
+        return copy.new_empty_strided(copy.shape, record.strides).copy_(copy).expand(record.shape)

@@ -1,13 +1,13 @@
-"""Finds the user's line on the stack. The barrier knows a site by its number."""
+"""Finds the user's line on the stack. The watcher knows a site by its number."""
 
 import functools
+import itertools
 import os
 import sys
 import sysconfig
-import threading
 from collections.abc import Iterator
 from traceback import FrameSummary
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
@@ -18,20 +18,24 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _OPTIMIZERS = _TORCH + "optim" + os.sep
-_EARLY_BUMPERS = tuple(_TORCH + os.path.normpath(path) for path in internals.EARLY_BUMPERS)
-_BETWEEN = _OURS, _TORCH + os.path.join("autograd", "function.py")  # A hook and its cause.
-CHECKPOINT = _TORCH + os.path.join("utils", "checkpoint.py")
 
 
 class Site(NamedTuple):
     frame: FrameSummary | None
     in_optimizer: bool = False
-    calls_rrelu: bool = False
+
+
+class Writer(NamedTuple):
+    """As in csrc/saved/writer.h."""
+
+    site: int
+    bumps_first: bool
+    is_capturing: bool
 
 
 _UNKNOWN = Site(None)
-_sites: list[Site] = []
-_lock = threading.RLock()
+_sites: dict[int, Site] = {}
+_numbers = itertools.count()
 
 
 def stack() -> Iterator[FrameType]:
@@ -39,6 +43,14 @@ def stack() -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def hook_caller() -> CodeType | None:
+    """The code that caused the running hook, or None on one of the engine's threads."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_OURS):
+        frame = frame.f_back
+    return frame.f_code if frame else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -53,44 +65,33 @@ def _classify(filename: str) -> tuple[bool, bool]:
 def here() -> int:
     """The number of the innermost line that is neither torch's nor ours, or -1."""
     frame = sys._getframe().f_back
-    in_optimizer = calls_rrelu = False
+    in_optimizer = False
     while frame:
         code = frame.f_code
         is_users, is_optimizer = _classify(code.co_filename)
         in_optimizer = in_optimizer or is_optimizer
-        calls_rrelu = calls_rrelu or "rrelu_" in code.co_names
         if is_users:
-            return _number(
-                code.co_filename, frame.f_lineno, code.co_name, in_optimizer, calls_rrelu
-            )
+            return _number(code.co_filename, frame.f_lineno, code.co_name, in_optimizer)
         frame = frame.f_back
     return -1
 
 
 @functools.cache
-def _number(filename: str, line: int, function: str, *traits: bool) -> int:
-    with _lock:
-        _sites.append(Site(FrameSummary(filename, line, function, lookup_line=False), *traits))
-        return len(_sites) - 1
+def _number(filename: str, line: int, function: str, in_optimizer: bool) -> int:
+    number = next(_numbers)
+    _sites[number] = Site(FrameSummary(filename, line, function, lookup_line=False), in_optimizer)
+    return number
 
 
 def site(number: int) -> Site:
-    return _sites[number] if number >= 0 else _UNKNOWN
+    return _sites.get(number, _UNKNOWN)
 
 
 @internals.never_compiled
-def locate_writer(version_moved: bool) -> tuple[int, bool, bool, bool]:
-    """The fields of ``Writer`` in csrc/guard/barrier.h."""
-    caller = sys._getframe().f_back
-    return (
+def locate_writer() -> Writer:
+    runner = internals.compiled_graph_globals()
+    return Writer(
         here(),
-        caller is not None and caller.f_code is torch.nn.functional.batch_norm.__code__,
-        version_moved and any(f.f_code.co_filename.startswith(_EARLY_BUMPERS) for f in stack()),
+        runner is not None and any(frame.f_globals is runner for frame in stack()),
         torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing(),
     )
-
-
-def called_by_checkpoint() -> bool:
-    """Whether the running hook is handling an input of a checkpointed function."""
-    callers = (frame.f_code.co_filename for frame in stack())
-    return next((name for name in callers if not name.startswith(_BETWEEN)), "") == CHECKPOINT

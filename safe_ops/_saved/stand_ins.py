@@ -41,17 +41,20 @@ def _unpack(restore: Callable[[], Tensor]) -> Tensor:
 def run_without(op: Callable[[], Tensor], input: Tensor) -> Tensor:
     """Run op, keeping neither input nor any other tensor that needs a gradient."""
     outer, identity = internals.top_hooks(), id(input)
+    is_running = True
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        if tensor.requires_grad or id(tensor) == identity:
+        if is_running and (tensor.requires_grad or id(tensor) == identity):
             return _stand_in(tensor)
         if outer is None:
             return _checked(tensor)
         packed = outer[0](tensor)
         return lambda: outer[1](packed)
 
-    internals.push_hooks(internals.never_compiled(pack), _unpack)
     try:
+        internals.push_hooks(internals.never_compiled(pack), _unpack)
         return op()
     finally:
-        internals.pop_hooks()
+        is_running = False  # Should an interrupt leave the hooks behind, they drop nothing.
+        if internals.top_hooks(even_if_tracing=True) == (pack, _unpack):
+            internals.pop_hooks()

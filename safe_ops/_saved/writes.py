@@ -1,35 +1,114 @@
-"""A dispatch mode that sees each op's writes, for ``diagnose()``.
-
-The barrier fires once, and a kernel that only reads can use it up. This does not.
-"""
+"""A dispatch mode that logs each op's writes, for ``diagnose()`` where there is no watcher."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .. import _torch_internals as internals
+from . import records, sites, watcher
+from .records import Culprit, Snapshot
 
 
 @functools.cache
 def _written_arguments(op: Any) -> list[tuple[int, str]]:
-    arguments = list(internals.arguments_of(op))
     # Batch norm updates its running statistics without declaring it.
-    updates = "batch_norm" in str(op) and "backward" not in str(op)
     return [
         (place, name)
-        for place, (name, is_written) in enumerate(arguments)
-        if is_written or (updates and name in ("running_mean", "running_var"))
+        for place, (name, is_written) in enumerate(internals.arguments_of(op))
+        if is_written or name in ("running_mean", "running_var")
     ]
+
+
+class _Write(NamedTuple):
+    culprit: Culprit
+    alias: Tensor
+    version: int  # Before the write.
+    changes: bool
+
+
+class Link:
+    """A place in a storage's chain of writes. The last is blank, and awaits the next."""
+
+    def __init__(self) -> None:
+        self.write: _Write | None = None
+        self.next: Link | None = None
+
+    def culprit(self, record: Snapshot) -> Culprit:
+        """The first write from here on that changed the record, or moved its version."""
+        live, link = record.live(), self
+        damage = _damage(record)
+        while link.write and link.next:
+            culprit, alias, version, changes = link.write
+            current = internals.version_of(alias)
+            if version == record.version != current == internals.version_of(live):
+                return culprit
+            if changes and (
+                damage is None or alias.dtype != live.dtype or _part(damage, alias).any()
+            ):
+                return culprit
+            link = link.next
+        return Culprit()
+
+
+def _part(flags: Tensor, tensor: Tensor) -> Tensor:
+    return flags.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _damage(record: Snapshot) -> Tensor | None:
+    """A flag for each element of the storage: whether the record has lost it."""
+    live = record.live()
+    if not record.storage or 0 in live.stride() or not live.untyped_storage().nbytes():
+        return None
+    flags = live.new_zeros(live.untyped_storage().nbytes() // live.itemsize, dtype=torch.bool)
+    _part(flags, live).copy_(~live.isclose(record.copy(), 0, 0, equal_nan=True))
+    return flags
+
+
+def _key(tensor: Tensor) -> int:
+    return records.storage_of(tensor) or id(tensor)
+
+
+class WriteLog:
+    """Records hold a chain from where they were saved, so what none needs is freed."""
+
+    def __init__(self) -> None:
+        self._tails: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
+
+    def since_now(self, tensor: Tensor) -> Link:
+        return self._tails.setdefault(_key(tensor), Link())
+
+    def run(self, op: Any, written: list[Tensor], args: Any, kwargs: Any) -> Any:
+        pending = [
+            (_key(t), internals.alias_in_dispatch_mode(t), internals.version_of(t))
+            for t in written
+            if _key(t) in self._tails and not t.is_inference()
+        ]
+        is_readable = [
+            records.storage_of(t) and t.untyped_storage().nbytes() for _, t, _ in pending
+        ]
+        before = [
+            t.clone() if ok else None for (_, t, _), ok in zip(pending, is_readable, strict=True)
+        ]
+        with internals.inner_version_bumps(op):
+            result = op(*args, **kwargs)
+        for (key, alias, version), old in zip(pending, before, strict=True):
+            if link := self._tails.get(key):
+                culprit = Culprit(sites.here(), watcher.now(None), True)
+                changes = old is None or not records.are_identical(old, alias)
+                link.write, link.next = _Write(culprit, alias, version, changes), Link()
+                self._tails[key] = link.next
+        return result
 
 
 class WriteMode(internals.DispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, before_write: Callable[[str, list[Tensor]], None]) -> None:
+    def __init__(self, log: WriteLog) -> None:
         super().__init__()
-        self._before_write = before_write
+        self._log = log
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -48,8 +127,4 @@ class WriteMode(internals.DispatchMode):
             value = args[place] if place < len(args) else kwargs.get(name)
             values = value if isinstance(value, list | tuple) else [value]
             written += [tensor for tensor in values if isinstance(tensor, Tensor)]
-        if not written:
-            return func(*args, **kwargs)
-        self._before_write(func.__name__.partition(".")[0], written)
-        with internals.inner_version_bumps(func):
-            return func(*args, **kwargs)
+        return self._log.run(func, written, args, kwargs) if written else func(*args, **kwargs)

@@ -7,7 +7,7 @@ from torch import nn
 import safe_ops
 from safe_ops import InplaceError, diagnose
 
-from ..harness import HAS_BARRIER, assert_same
+from ..harness import assert_same
 from . import writers
 from .writers import CASES
 
@@ -41,7 +41,7 @@ def test_write_after_the_block_is_still_caught(extension):
     y.data.add_(1)
     with pytest.raises(InplaceError) as caught:
         y.sum().backward()
-    if extension and HAS_BARRIER:
+    if extension:
         assert caught.value.written_at.line == "y.data.add_(1)"
 
 

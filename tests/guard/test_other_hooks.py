@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import safe_ops
 from safe_ops import InplaceError, StaleParameterWarning, diagnose, protect
 
-from ..harness import HAS_BARRIER, STOCK_ERROR, assert_same, copy_all
+from ..harness import STOCK_ERROR, assert_same, copy_all
 from .writers import CASES
 
 each_checkpoint = pytest.mark.parametrize("reentrant", [False, True])
@@ -108,7 +108,6 @@ def test_advised_cure_is_not_refused(extension, model, x, reentrant):
     torch.testing.assert_close(got, gradients(model(x).sum(), generator))
 
 
-@pytest.mark.skipif(not HAS_BARRIER, reason="torch has no write barrier before 2.13")
 def test_checkpoint_still_frees_its_activations(x):
     seen = []
 
@@ -206,9 +205,21 @@ def test_one_decorated_function_on_many_threads(extension):
     assert torch.stack(results).tolist() == [128] * 800
 
 
-def test_torch_func_refuses_a_guard(x):
-    with protect(), pytest.raises(RuntimeError, match="saved tensor hooks"):
-        torch.func.grad(lambda t: t.sin().sum())(x)
+@pytest.mark.parametrize("guard", [protect, diagnose])
+def test_guard_steps_aside_for_torch_func_and_comes_back(extension, x, guard):
+    with guard():
+        assert_same(torch.func.grad(lambda t: t.sin().sum())(x), x.cos())
+        torch.testing.assert_close(
+            torch.func.hessian(lambda t: t.exp().sum())(x[0]), x[0].exp().diag()
+        )
+        with pytest.raises(RuntimeError, match=STOCK_ERROR):
+            torch.func.grad(lambda t: t.exp().add_(1).sum())(x)
+        with save_on_cpu(), pytest.raises(RuntimeError, match="saved tensor hooks"):
+            torch.func.grad(torch.sum)(x)
+        y = x.requires_grad_().exp()
+    y.data.zero_()
+    with pytest.raises(InplaceError) if guard is diagnose else contextlib.nullcontext():
+        assert_same(torch.autograd.grad(y.sum(), x)[0], x.exp())
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])

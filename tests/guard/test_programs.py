@@ -80,7 +80,7 @@ def run(program):
 def oracle(program):
     # Our in-place ops refuse to spare a producer under hooks that are not a guard's.
     with pytest.MonkeyPatch.context() as changes, copy_all():
-        changes.setattr(safe_ops._saved.hooks, "claim", lambda slot: True)
+        changes.setattr(safe_ops._saved.stack, "claim", lambda slot: True)
         return run(program)
 
 

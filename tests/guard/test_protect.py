@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import linecache
 import threading
@@ -11,11 +12,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import safe_ops
 from safe_ops import InplaceError, StaleParameterWarning, protect
 
-from ..harness import HAS_BARRIER, STOCK_ERROR, assert_same, copy_all
+from ..harness import HEARS_EVERY_POINTER, STOCK_ERROR, assert_same, copy_all
 from . import writers
 from .writers import CASES
-
-needs_barrier = pytest.mark.skipif(not HAS_BARRIER, reason="torch has no write barrier before 2.13")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -42,7 +41,7 @@ def test_covers_every_writer(extension, name, patched):
         torch.testing.assert_close(case.run(), wanted)
     stale = [w for w in caught if w.category is StaleParameterWarning]
     assert len(stale) == (case.kind == "parameter")
-    if stale and extension and HAS_BARRIER:
+    if stale and extension:
         assert (stale[0].filename, stale[0].lineno) == (writers.__file__, case.line("# writes"))
 
 
@@ -92,6 +91,7 @@ def test_backward_that_overwrites_its_saved_tensor_can_run_again(extension):
 def test_unseen_write_with_a_version_bump_is_right_or_refused(extension):
     for then_a_seen_write in (False, True):
         x, scale = torch.ones(3, requires_grad=True), torch.ones(3)
+        protect().start().stop()
         raw = torch.from_dlpack(scale)
         with protect():
             loss = (x * scale).sum()
@@ -99,7 +99,7 @@ def test_unseen_write_with_a_version_bump_is_right_or_refused(extension):
         torch.autograd.graph.increment_version(scale)
         if then_a_seen_write:
             scale.add_(1)
-        if extension and HAS_BARRIER:
+        if extension and HEARS_EVERY_POINTER:  # Otherwise the export itself is heard.
             with pytest.raises(InplaceError, match="pointer taken before"):
                 loss.backward()
         else:
@@ -121,12 +121,17 @@ def test_storage_that_is_freed_and_refilled_is_not_copied_empty(extension):
 @pytest.mark.parametrize("guard", [protect, safe_ops.diagnose])
 def test_op_that_fills_a_tensor_after_saving_it(extension, guard, inplace):
     x = -torch.ones(50, requires_grad=True)
-    with guard():
+    # Where CopySlices hides its op and there is no watcher, the noise cannot be told.
+    is_hidden = (
+        inplace
+        and not extension
+        and not hasattr(x.clone()[:].neg_()._base.grad_fn, "_wrapped_node")
+    )
+    with guard(), pytest.raises(InplaceError) if is_hidden else contextlib.nullcontext():
         y = nn.RReLU(inplace=inplace)(x.clone()[:])
         assert_same(torch.autograd.grad(y.sum(), x)[0], -y.detach())
 
 
-@needs_barrier
 def test_copies_only_what_is_overwritten_while_needed():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2))
     optimizer = torch.optim.Adam(model.parameters())
@@ -145,7 +150,6 @@ def test_copies_only_what_is_overwritten_while_needed():
     assert len(kept) == 2
 
 
-@needs_barrier
 def test_copies_a_slice_not_its_storage():
     table = torch.randn(1000, 100)
     with protect() as guard:
@@ -185,7 +189,6 @@ def test_finished_guard_is_collected(extension):
     assert not [o for o in gc.get_objects() if type(o).__name__ == "_Protection"]
 
 
-@needs_barrier
 def test_storage_is_unwatched_once_its_graph_is_gone():
     weight = torch.ones(3, requires_grad=True)
     with protect():
@@ -215,7 +218,7 @@ def test_stale_parameter_warns_once_per_line_with_sound_advice(extension, layer)
         stale_loop(protect(), layer(2, 2))
     (warning,) = caught
     assert "backward(inputs=...)" in str(warning.message) and "detach()" in str(warning.message)
-    if extension and HAS_BARRIER:
+    if extension:
         assert linecache.getline(__file__, warning.lineno).strip() == "optimizer.step()"
 
 
@@ -257,8 +260,6 @@ def test_decorator_and_start_stop(extension):
 def test_misuse_is_named():
     with pytest.raises(RuntimeError, match="needs a start"):
         protect().stop()
-    with protect() as outer, protect(), pytest.raises(RuntimeError, match="first stop"):
-        outer.stop()
     with pytest.raises(TypeError, match="plain function"):
         protect(lambda: (yield))
     with pytest.raises(TypeError, match="plain function"):

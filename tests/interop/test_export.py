@@ -69,7 +69,7 @@ def check_captures(model, folder):
 @pytest.mark.parametrize("extension", ["cpp"], indirect=True)
 def test_network(pair, tmp_path):
     def run(model):
-        if type(model.relu) is not nn.ReLU or safe_ops.is_patched():
+        if isinstance(model.relu, safe_ops.SafeReLU) or safe_ops.is_patched():
             check_captures(model, tmp_path)
         return model(torch.ones(1, 3, 6, 6))
 
@@ -85,7 +85,7 @@ def test_fx_keeps_a_converted_models_keys_mode_and_hooks():
     model[0].norm.register_forward_hook(lambda _, inputs, out: calls.append(1) or out + 1)
     traced, x = torch.fx.symbolic_trace(model), images()
     assert set(traced.state_dict()) == set(model.state_dict())
-    assert type(model[0].norm).__name__ == "SafeBatchNorm2d"
+    assert isinstance(model[0].relu, safe_ops.SafeReLU)
     assert_close(traced.eval()(x), model.eval()(x))
 
 

@@ -45,7 +45,7 @@ def _wrong():
 def gpu(monkeypatch):
     state = types.SimpleNamespace(capturing=False, loaders={})
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
-    monkeypatch.setattr(backends, "check", lambda kernels, _: check(kernels, torch.device("cpu")))
+    monkeypatch.setattr(backends, "check", lambda kernels, *_: check(kernels, torch.device("cpu")))
     monkeypatch.setattr(backends, "_LOADERS", state.loaders)
     state.loaders.update(cuda=lambda: reference, triton=lambda: reference)
     use_backend("")

@@ -6,6 +6,7 @@ from torch import nn
 
 import safe_ops
 from safe_ops import convert, memory_report, revert
+from safe_ops._memory.layers import SAFE
 
 from ..harness import assert_same
 
@@ -16,7 +17,9 @@ def network():
 
 
 def classes(model):
-    return [type(module).__name__ for module in model.modules()]
+    """The name of each layer's class, or of the Safe class that it stands for."""
+    safe = [(layer, SAFE.get(type(layer), ())) for layer in model.modules()]
+    return [(cls if isinstance(layer, cls) else type(layer)).__name__ for layer, cls in safe]
 
 
 def test_keeps_parameters_keys_hooks_mode_and_sharing():

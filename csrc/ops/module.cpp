@@ -1,8 +1,12 @@
-#include "bindings.h"
-#include "ops/cpu_launch.h"
-#include "ops/primitives.h"
+#include "../bindings.h"
+#include "cpu_launch.h"
+#include "primitives.h"
 
-PYBIND11_MODULE(safe_ops_native, module) {
+namespace safe_ops {
+void bind_autograd(py::module_& module);
+}
+
+PYBIND11_MODULE(safe_ops_cpu, module) {
   using namespace safe_ops;
   using Optional = std::optional<at::Tensor>;
   const auto kernel = [&](const char* name, auto function) {
@@ -51,7 +55,4 @@ PYBIND11_MODULE(safe_ops_native, module) {
     set_cuda_kernels(reinterpret_cast<const Kernels*>(address));
   });
   bind_autograd(module);
-#ifdef SAFE_OPS_WRITE_BARRIER
-  bind_guard(module);
-#endif
 }

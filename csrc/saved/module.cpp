@@ -1,0 +1,209 @@
+// The records as Python sees them, and the hooks that spare protect() a Python call.
+#include "../bindings.h"
+#include "escapes.h"
+#include "history.h"
+#include "listener.h"
+#include "lock.h"
+
+namespace safe_ops::saved {
+namespace {
+
+// Never destroyed, since Python may be gone first.
+py::object& locate_writer = *new py::object;
+py::object& judge_rerun = *new py::object;
+
+using Held = std::shared_ptr<Record>;
+
+bool is_parameter_object(const at::Tensor& t) {
+  const at::TensorBase& base = t.is_view() ? t._base() : t;
+  const auto object = py::reinterpret_steal<py::object>(THPVariable_Wrap(base));
+  return PyObject_TypeCheck(object.ptr(),
+                            reinterpret_cast<PyTypeObject*>(ParameterClass));
+}
+
+Held hold(const at::Tensor& t, const std::shared_ptr<Ledger>& ledger, Purpose purpose) {
+  if (purpose == Purpose::kWitness ? t.is_inference() : !Record::can_watch(t))
+    return nullptr;
+  auto record = std::make_shared<Record>(t, ledger, purpose);
+  // A frozen parameter requires no gradient, and shows only by its class.
+  if (record->is_leaf && !record->is_parameter && t.is_floating_point())
+    record->is_parameter = is_parameter_object(t);
+  listener::admit(record, t);
+  return record;
+}
+
+// A pair of hooks that does the usual case itself, and leaves the rest to Python's
+// pair. Both get a tuple of the ledger and that pair as self. A record is packed in a
+// capsule, which is several times cheaper than an instance of a bound class.
+
+PyObject* pack(PyObject* self, PyObject* tensor) {
+  HANDLE_TH_ERRORS
+  const auto& ledger = *static_cast<std::shared_ptr<Ledger>*>(
+      PyCapsule_GetPointer(PyTuple_GET_ITEM(self, 0), nullptr));
+  Held record = hold(THPVariable_Unpack(tensor), ledger, Purpose::kKeep);
+  if (!record) return PyObject_CallOneArg(PyTuple_GET_ITEM(self, 1), tensor);
+  return PyCapsule_New(new Held(std::move(record)), nullptr, [](PyObject* capsule) {
+    delete static_cast<Held*>(PyCapsule_GetPointer(capsule, nullptr));
+  });
+  END_HANDLE_TH_ERRORS
+}
+
+PyObject* unpack(PyObject* self, PyObject* packed) {
+  HANDLE_TH_ERRORS
+  PyObject* slow = PyTuple_GET_ITEM(self, 2);
+  if (!PyCapsule_CheckExact(packed)) return PyObject_CallOneArg(slow, packed);
+  const Held& record = *static_cast<Held*>(PyCapsule_GetPointer(packed, nullptr));
+  if (at::Tensor t = record->untouched(); t.defined())
+    return THPVariable_Wrap(std::move(t));
+  return PyObject_CallOneArg(slow, py::cast(record).ptr());
+  END_HANDLE_TH_ERRORS
+}
+
+py::tuple quick_hooks(std::shared_ptr<Ledger> ledger, py::object slow_pack,
+                      py::object slow_unpack) {
+  static PyMethodDef methods[] = {{"pack", pack, METH_O}, {"unpack", unpack, METH_O}};
+  const py::capsule held(new auto(std::move(ledger)), [](void* pointer) {
+    delete static_cast<std::shared_ptr<Ledger>*>(pointer);
+  });
+  const py::tuple self = py::make_tuple(held, slow_pack, slow_unpack);
+  const auto bound = [&](PyMethodDef* method) {
+    return py::reinterpret_steal<py::object>(PyCFunction_New(method, self.ptr()));
+  };
+  return py::make_tuple(bound(methods), bound(methods + 1));
+}
+
+py::tuple as_tuple(const at::DimVector& numbers) {
+  return py::tuple(py::cast(at::IntArrayRef(numbers).vec()));
+}
+
+template <class T, class... Options>
+auto bind(py::module_& module, const char* name) {
+  return py::class_<T, Options...>(module, name, py::module_local());
+}
+
+}  // namespace
+
+Writer find_writer() {
+  // A worker thread of OpenMP or gloo has no Python stack, and must not wait for the
+  // GIL.
+  if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return {};
+  const py::gil_scoped_acquire gil;
+  const py::error_scope keep_pending_error;
+  const auto ask = [] {
+    const py::object found = locate_writer();
+    return Writer{found.attr("site").cast<int64_t>(),
+                  found.attr("bumps_first").cast<bool>(),
+                  found.attr("is_capturing").cast<bool>()};
+  };
+  try {
+    return ask();
+  } catch (py::error_already_set& error) {
+    // A signal's handler has raised, as on Ctrl-C. The write cannot be stopped, so it
+    // must still be prepared for, and the interpreter raises once the op has returned.
+    Writer writer;
+    try {
+      writer = ask();
+    } catch (py::error_already_set&) {
+    }
+    if (error.matches(PyExc_RecursionError)) return writer;
+    Py_AddPendingCall(
+        [](void* pending) {
+          std::unique_ptr<py::error_already_set>(
+              static_cast<py::error_already_set*>(pending))
+              ->restore();
+          return -1;
+        },
+        new auto(std::move(error)));
+    return writer;
+  }
+}
+
+void history::judge(const Rerun& rerun) {
+  with_python(
+      [&] { judge_rerun(rerun.backward, rerun.moment, rerun.next_node, rerun.stale); });
+}
+
+}  // namespace safe_ops::saved
+
+PYBIND11_MODULE(safe_ops_saved, module) {
+  using namespace safe_ops::saved;
+  module.def("connect", [](py::object locate) { locate_writer = std::move(locate); });
+  module.def("count_guard", [](int change, const Ledger& ledger, py::object judge) {
+    judge_rerun = std::move(judge);
+    listener::count_guard(change, ledger);
+  });
+  module.def("intercept", [](py::handle method, bool bumps) {
+    escapes::intercept(method.ptr(), bumps);
+  });
+#ifdef SAFE_OPS_STORAGE_CALLBACK
+  module.attr("hears_every_pointer") = true;
+#else
+  module.attr("hears_every_pointer") = false;
+#endif
+  module.def("before_fork", Lock::take);
+  module.def("after_fork_in_parent", Lock::give_back);
+  module.def("after_fork_in_child", Lock::renew);
+
+  module.def("now", now);
+  module.def("watch", [](const at::Tensor& t, const std::shared_ptr<Ledger>& ledger,
+                         bool keeps) {
+    return hold(t, ledger, keeps ? Purpose::kKeep : Purpose::kObserve);
+  });
+  module.def("witness", [](const at::Tensor& t, const std::shared_ptr<Ledger>& ledger) {
+    return hold(t, ledger, Purpose::kWitness);
+  });
+  module.def("announce_and_bump", listener::announce_and_bump);
+  module.def("will_fill", listener::will_fill);
+  module.def("quick_hooks", quick_hooks);
+  module.def("keep_history", history::keep);
+  module.def("begin_unpacking", history::begin_unpacking);
+  module.def("end_unpacking", history::end_unpacking);
+
+  bind<Ledger, std::shared_ptr<Ledger>>(module, "Ledger")
+      .def(py::init([](bool is_careful) { return Ledger{{}, is_careful}; }))
+      .def("totals", [](const Ledger& ledger) {
+        std::map<int64_t, std::pair<int64_t, int64_t>> totals;
+        const Lock lock;
+        for (const auto& [site, total] : ledger.by_site)
+          totals[site] = {total.count, total.bytes};
+        return totals;
+      });
+  bind<Culprit>(module, "Culprit")
+      .def_readonly("site", &Culprit::site)
+      .def_readonly("tick", &Culprit::tick)
+      .def_readonly("is_declared", &Culprit::is_declared);
+  bind<history::StaleRead>(module, "StaleRead")
+      .def_readonly("site", &history::StaleRead::site)
+      .def_readonly("is_parameter", &history::StaleRead::is_parameter)
+      .def_readonly("is_certain", &history::StaleRead::is_certain)
+      .def_readonly("shape", &history::StaleRead::shape);
+  bind<Record, Held>(module, "Record")
+      .def("live", &Record::live)
+      .def("unmistakable",
+           [](const Record& r) {
+             const Lock lock;
+             return history::unmistakable(r.live());
+           })
+      .def("copy", &Record::copy)
+      .def("keep_alive", &Record::keep_alive)
+      .def("culprit", &Record::culprit)
+      .def("version_moved", &Record::version_moved)
+      .def("loss",
+           [](Record& record) {
+             const Loss loss = record.loss();
+             return loss == Loss::kUnexplained ? "unexplained"
+                    : loss == Loss::kCaptured  ? "captured"
+                    : loss == Loss::kNoCopy    ? "no_copy"
+                                               : nullptr;
+           })
+      .def_property_readonly("shape",
+                             [](const Record& r) { return as_tuple(r.region.sizes); })
+      .def_property_readonly("strides",
+                             [](const Record& r) { return as_tuple(r.region.strides); })
+      .def_property_readonly("storage", &Record::storage_id)
+      .def_readonly("saved_at", &Record::saved_at)
+      .def_readonly("requires_grad", &Record::requires_grad)
+      .def_readonly("is_parameter", &Record::is_parameter)
+      .def_readonly("is_unread", &Record::is_unread)
+      .def_readonly("producer", &Record::producer);
+}

@@ -1,0 +1,93 @@
+// One saved tensor.
+#pragma once
+
+#include <map>
+
+#include "memory.h"
+#include "tally.h"
+
+namespace safe_ops::saved {
+
+class Watch;
+struct Write;
+
+// What one guard has copied, by the writer's site.
+struct Ledger {
+  struct Total {
+    int64_t count = 0, bytes = 0;
+  };
+  std::map<int64_t, Total> by_site;
+  // Whether to find out which writes change no value. On a GPU that is a stall.
+  bool is_careful = false;
+};
+
+enum class Purpose {
+  kKeep,     // It keeps the storage alive, and its values from being lost.
+  kObserve,  // Other hooks keep the values, so it lets the storage die.
+  kWitness,  // A copy has been made elsewhere, and it only learns who writes.
+};
+
+// Why the saved values can no longer be had.
+enum class Loss { kNone, kUnexplained, kCaptured, kNoCopy };
+
+// The first write after a save.
+struct Culprit {
+  int64_t site = -1, tick = 0;
+  bool is_declared =
+      false;  // Otherwise memory was handed out there, to be written or not.
+};
+
+class Record {
+ public:
+  // Whether this tensor's storage can be watched. Any versioned one can be witnessed.
+  static bool can_watch(const at::Tensor& t);
+
+  Record(const at::Tensor& t, std::shared_ptr<Ledger> ledger, Purpose purpose);
+  ~Record();
+  Record(const Record&) = delete;
+  void start_watching();
+  void keep_alive();
+
+  // The saved region as it is now. Undefined once its storage is gone.
+  at::Tensor live() const;
+  // The same if that is sure to hold the saved values, and else undefined.
+  at::Tensor untouched();
+  // The saved values, not expanded. Undefined where no write has reached them.
+  at::Tensor copy();
+  Loss loss();
+  Culprit culprit() const;
+  bool version_moved() const { return tally_->counter.current_version() != version_; }
+  int64_t storage_id() const { return int64_t(storage_._unsafe_get_target()); }
+
+  const Region region;
+  const int64_t saved_at = now();
+  const bool requires_grad;
+  bool is_leaf = true;  // Or a view of one.
+  bool is_parameter = false;
+  int64_t producer = -1;   // The sequence number of its grad_fn.
+  bool is_unread = false;  // Its backward never reads it, so it may change.
+
+ private:
+  friend class Watch;
+  bool is_unexplained(bool excused = false);
+
+  const Purpose purpose_;
+  const std::shared_ptr<Ledger> ledger_;
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
+  c10::Storage kept_;
+  std::shared_ptr<Tally> tally_;
+  std::shared_ptr<Bump> bump_;
+  uint32_t version_ = 0;
+  int64_t gaps_ = 0;
+
+  std::shared_ptr<Watch> watch_;
+  std::shared_ptr<Write> since_;  // The first of the writes that follow the save.
+  int64_t slot_ = -1;         // Its place in the watch, while it relies on the storage.
+  int spent_in_ = -1;         // The backward that has unpacked it for the last time.
+  bool is_forsaken_ = false;  // That backward then wrote, so no copy was made.
+  Kept copy_;
+  Loss loss_ = Loss::kNone;
+  Culprit culprit_;
+};
+
+}  // namespace safe_ops::saved

@@ -1,0 +1,89 @@
+// Accounts for every move of a version counter. A move that no op explains follows a
+// write that nothing saw.
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+
+#include <cstring>
+#include <memory>
+#include <unordered_map>
+
+#include "writer.h"
+
+namespace safe_ops::saved {
+
+// The op that moved a counter on from one version.
+struct Bump {
+  int64_t site = -1, tick = 0;
+};
+
+// All of it needs the lock.
+class Tally : public std::enable_shared_from_this<Tally> {
+ public:
+  explicit Tally(const c10::VariableVersion& counter)
+      : counter(counter), seen_(counter.current_version()) {
+    all()[key(counter)] = this;
+  }
+  ~Tally() { all().erase(key(counter)); }
+
+  static std::shared_ptr<Tally> find(const at::TensorBase& t) {
+    const auto found = all().find(key(t.unsafeGetTensorImpl()->version_counter()));
+    return found == all().end() ? nullptr : found->second->shared_from_this();
+  }
+  static std::shared_ptr<Tally> of(const at::TensorBase& t) {
+    const auto found = find(t);
+    return found ? found
+                 : std::make_shared<Tally>(t.unsafeGetTensorImpl()->version_counter());
+  }
+
+  // How often it has moved with no op running. DDP and FSDP also move it back.
+  int64_t gaps(bool excused = false) {
+    const uint32_t version = counter.current_version();
+    if (version == seen_) return gaps_;
+    if (!running_ && !excused && int32_t(version - seen_) > 0) ++gaps_;
+    seen_ = version;
+    next_.reset();
+    return gaps_;
+  }
+
+  std::shared_ptr<Bump> next_bump() {
+    return next_ ? next_ : next_ = std::make_shared<Bump>();
+  }
+  bool is_awaited() const { return next_ != nullptr; }
+  void blame(const Writer& writer) {
+    if (next_) *next_ = {writer.site, now()};
+  }
+
+  // An op that may move it starts, and ends.
+  void open(const Writer& writer) {
+    if (!writer.bumps_first) gaps();
+    blame(writer);
+    ++running_;
+    gaps();
+  }
+  void close() {
+    gaps();
+    --running_;
+  }
+
+  const c10::VariableVersion counter;
+
+ private:
+  // A counter is a pointer to what its views share.
+  static const void* key(const c10::VariableVersion& counter) {
+    static_assert(sizeof(counter) == sizeof(void*));
+    const void* shared;
+    std::memcpy(&shared, &counter, sizeof(shared));
+    return shared;
+  }
+  static std::unordered_map<const void*, Tally*>& all() {
+    static auto& tallies = *new std::unordered_map<const void*, Tally*>;
+    return tallies;
+  }
+
+  uint32_t seen_;
+  int64_t running_ = 0, gaps_ = 0;
+  std::shared_ptr<Bump> next_;
+};
+
+}  // namespace safe_ops::saved

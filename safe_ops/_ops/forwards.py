@@ -1,0 +1,46 @@
+"""Wraps the ``forward`` of a stock class, for any number of users and in any order."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+Forward = Callable[..., Any]
+Wrap = Callable[[type[nn.Module], Forward], Forward]
+
+# By class: what stood in its own namespace, its wrappers, and the forward that they make.
+_wrapped: dict[type[nn.Module], tuple[Forward | None, tuple[Wrap, ...], Forward]] = {}
+
+
+@functools.cache  # The same function comes back, so Dynamo's guards on it hold again.
+def _wrapper(cls: type[nn.Module], wrap: Wrap, inner: Forward) -> Forward:
+    # TorchScript follows __wrapped__ to the stock source.
+    return functools.update_wrapper(wrap(cls, inner), inner)
+
+
+def _inherited(cls: type[nn.Module]) -> Forward:
+    for base in cls.__mro__[1:]:
+        forward = _wrapped[base][0] if base in _wrapped else vars(base).get("forward")
+        if isinstance(forward, types.FunctionType):
+            return forward
+    raise TypeError(f"{cls.__name__} has no forward")
+
+
+def set_wrapped(cls: type[nn.Module], wrap: Wrap, wanted: bool) -> None:
+    """Add or remove one wrapper."""
+    present = vars(cls).get("forward")
+    own, wraps, made = _wrapped.pop(cls, (present, (), present))
+    if present is not made:  # Somebody else has replaced it since, and theirs is to stay.
+        own, wraps = present, ()
+    wraps = (*(other for other in wraps if other is not wrap), *[wrap] * wanted)
+    forward = own or _inherited(cls)
+    for each in wraps:
+        forward = _wrapper(cls, each, forward)
+    if wraps:
+        _wrapped[cls] = own, wraps, forward
+    if wraps or own:
+        cls.forward = forward
+    elif present:
+        del cls.forward

@@ -1,0 +1,49 @@
+"""The saved tensors that stock's own ops write to, for when there is no watcher to tell.
+
+The watcher has the same table by op and argument, in csrc/saved/schemas.h.
+"""
+
+from typing import Any
+
+from .. import _torch_internals as internals
+from .records import Snapshot
+
+_STATISTICS = ("running_mean", "running_var")
+# In training, batch norm updates its statistics and never reads them back. RReLU saves its
+# noise blank and then fills it. Either way, backward is to get the tensor as it is.
+_SLOTS = {
+    "NativeBatchNormBackward0": _STATISTICS,
+    "NativeBatchNormLegitBackward0": _STATISTICS,
+    "BatchNormWithUpdateBackward0": _STATISTICS,
+    "CudnnBatchNormBackward0": _STATISTICS,
+    "MiopenBatchNormBackward0": _STATISTICS,
+    "RreluWithNoiseBackward0": ("noise",),
+    "RreluWithNoiseBackward1": ("noise",),
+}
+
+
+def _holds(packed: Any, record: Snapshot) -> bool:
+    # A guard packs a record alone, or first in a tuple, or as an object's attribute.
+    first = packed[0] if isinstance(packed, tuple) else packed
+    return getattr(first, "record", first) is record
+
+
+def is_exempt(record: Snapshot) -> bool | None:
+    """Whether the running node is unpacking one of these. None if that cannot be told."""
+    if record.witness or record.requires_grad or record.is_parameter:
+        return False
+    # Statistics are a vector. The noise is the op's own, and so has died with the call.
+    is_internal = record.base() is None and not record.version_moved()
+    if len(record.shape) != 1 and not is_internal:
+        return False
+    outer = internals.running_node()
+    node = internals.inner_node(outer)
+    if node is None:
+        return None if outer is not None and is_internal else False
+    names = _SLOTS.get(type(node).__name__, ())
+    if not names or type(node) is not internals.node_type(type(node).__name__):
+        return False
+    if "noise" in names and record.version_moved():
+        return False
+    slots = [slot for name in names for slot in internals.slots(node, name)]
+    return internals.is_in_training(node) and any(_holds(slot.data, record) for slot in slots)

@@ -1,0 +1,158 @@
+"""The stack of saved-tensor hooks, as the guards share it with everybody else.
+
+Only the innermost hooks run. So where a guard and foreign hooks, such as checkpoint's,
+meet in either order, one pair is pushed that runs both. Either may end first: its pair is
+then taken out from under the others, and those are put together again.
+"""
+
+import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from .. import _torch_internals as internals
+from .._torch_internals import Hooks
+
+
+class Keeper(Protocol):
+    """What a guard does with saved tensors. Graphs hold it, so it outlives the block."""
+
+    def hooks(self) -> Hooks:
+        """A new pair of hooks that keep each tensor themselves."""
+
+    def hooks_over(self, foreign: Hooks) -> tuple[Hooks, Callable[[], None]]:
+        """A new pair that leaves the keeping to foreign hooks, and a call for when it ends."""
+
+    def spare(self, packed: Any) -> None:
+        """One of our in-place ops is about to overwrite this, as it is entitled to."""
+
+
+class Block(NamedTuple):
+    """One start() of a guard."""
+
+    keeper: Keeper
+    token: object
+
+
+class _Entry(NamedTuple):
+    pushed: Block | Hooks
+    keeper: Keeper
+    foreign: Hooks | None
+    on_end: Callable[[], None] | None
+
+
+# Our pairs, by their unpack function.
+_entries: weakref.WeakKeyDictionary[Any, _Entry] = weakref.WeakKeyDictionary()
+_blocks: set[object] = set()
+_thread = threading.local()
+
+
+def _entry(hooks: Hooks | None) -> _Entry | None:
+    try:
+        return _entries.get(hooks[1]) if hooks else None
+    except TypeError:  # Not every callable can be weakly referenced.
+        return None
+
+
+def _push(pushed: Block | Hooks) -> None:
+    top = internals.top_hooks()
+    below = _entry(top)
+    foreign: Hooks | None
+    if isinstance(pushed, Block):
+        keeper, foreign = pushed.keeper, below.foreign if below else top
+    elif below is None or _entry(pushed):
+        return internals.push_hooks(*pushed)
+    else:
+        keeper, foreign = below.keeper, pushed
+    (pack, unpack), on_end = keeper.hooks_over(foreign) if foreign else (keeper.hooks(), None)
+    # checkpoint marks its hook with attributes, and later reads them off the stack.
+    if foreign and inspect.isfunction(foreign[0]):
+        pack.__dict__ = foreign[0].__dict__
+    _entries[unpack] = _Entry(pushed, keeper, foreign, on_end)
+    internals.push_hooks(pack, unpack)
+
+
+def _pop() -> Block | Hooks | None:
+    top = internals.top_hooks(even_if_tracing=True)
+    if top is None:
+        return None
+    internals.pop_hooks()
+    entry = _entry(top)
+    if entry and entry.on_end:
+        entry.on_end()
+    return entry.pushed if entry else top
+
+
+def _take_out(is_wanted: Callable[[Block | Hooks], bool]) -> None:
+    above = []
+    try:
+        while (pushed := _pop()) and not is_wanted(pushed):
+            above.append(pushed)
+    finally:
+        while above:
+            _push(above.pop())
+
+
+@internals.never_compiled
+def _push_foreign(pack: Any, unpack: Any) -> None:
+    _push((pack, unpack))
+
+
+@internals.never_compiled
+def _pop_foreign() -> None:
+    _take_out(lambda pushed: not isinstance(pushed, Block))
+
+
+@internals.never_compiled
+def _disable(*arguments: Any, **options: Any) -> None:
+    """torch.func allows no hooks, so the guards step aside and leave stock's own check."""
+    if internals.hooks_are_allowed():
+        _thread.aside = []
+        while (entry := _entry(internals.top_hooks())) and entry.foreign is None:
+            _thread.aside.append(_pop())
+    try:
+        internals.disable_hooks(*arguments, **options)
+    except BaseException:
+        _enable()
+        raise
+
+
+@internals.never_compiled
+def _enable() -> None:
+    internals.enable_hooks()
+    while getattr(_thread, "aside", None):
+        _push(_thread.aside.pop())
+
+
+_SHARED = internals.HookStack(_push_foreign, _pop_foreign, _disable, _enable)
+
+
+def start(keeper: Keeper) -> Block:
+    block = Block(keeper, object())
+    _push(block)
+    _blocks.add(block.token)
+    internals.route_hook_stack(_SHARED)
+    return block
+
+
+def stop(block: Block) -> None:
+    aside = getattr(_thread, "aside", [])
+    if block in aside:
+        aside.remove(block)
+    else:
+        _take_out(lambda pushed: pushed is block)
+    _blocks.discard(block.token)
+    if not _blocks:
+        internals.route_hook_stack()
+        if _blocks:  # Another thread has started one meanwhile.
+            internals.route_hook_stack(_SHARED)
+
+
+def claim(slot: Any) -> bool:
+    """Say whether a guard hooked this slot, and so sees to the copy itself."""
+    entry = _entry((slot.unpack_hook, slot.unpack_hook))
+    if entry is None or entry.foreign is not None:
+        return False
+    entry.keeper.spare(slot.data)
+    return True

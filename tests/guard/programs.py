@@ -1,0 +1,332 @@
+"""Model-written random programs, and what each should give.
+
+``python -m tests.guard.programs COUNT [FIRST_SEED]`` runs many, and counts the outcomes.
+
+The oracle runs the same steps with no checkpoint and no offloading, and copies each tensor
+when it is saved. A guard is wrong if it returns anything else. A refusal is a false alarm
+if stock, with the checkpoints and the offloading, gives the oracle's results.
+"""
+
+import contextlib
+import copy
+import random
+import sys
+import threading
+import warnings
+from collections import Counter
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd.graph import save_on_cpu
+from torch.utils.checkpoint import checkpoint
+
+import safe_ops
+from safe_ops._saved import stack
+
+from ..harness import STOCK_ERROR, copy_all
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        ctx.save_for_backward(a, b)
+        return a * b
+
+    @staticmethod
+    def backward(ctx, grad):
+        a, b = ctx.saved_tensors
+        return grad * b, grad * a
+
+
+class Scribbler(torch.autograd.Function):
+    """Its backward reuses what it saved, as lean kernels do."""
+
+    @staticmethod
+    def forward(ctx, a):
+        ctx.save_for_backward(a.cos())
+        return a.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.saved_tensors[0].mul_(grad)
+
+
+class Replay(torch.autograd.Function):
+    """Recomputes, as a reversible block does."""
+
+    @staticmethod
+    def forward(ctx, function, a):
+        ctx.function = function
+        ctx.save_for_backward(a)
+        return function(a)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            a = ctx.saved_tensors[0].detach().requires_grad_()
+            torch.autograd.backward(ctx.function(a), grad)
+        return None, a.grad
+
+
+class Failure(Exception):
+    pass
+
+
+OPS = [
+    lambda m, a, b: a * b,
+    lambda m, a, b: a @ b / 4,
+    lambda m, a, b: a.sigmoid(),
+    lambda m, a, b: a.softmax(0),
+    lambda m, a, b: a.relu(),
+    lambda m, a, b: a.sin() + b,
+    lambda m, a, b: a[:, :1].expand(4, 4) * b[2],
+    lambda m, a, b: a[:2, 1:].sin().sum() * b[2:].cos().repeat(2, 1),
+    lambda m, a, b: F.layer_norm(a, (4,), b[0]),
+    lambda m, a, b: safe_ops.leaky_relu(a, 0.2),
+    lambda m, a, b: m.linear(a).tanh(),
+    lambda m, a, b: m.linear(a) * m.table,
+    lambda m, a, b: m.norm.train()(a.contiguous()),
+    lambda m, a, b: m.norm.eval()(a.contiguous()),
+    lambda m, a, b: Product.apply(a, b),
+    lambda m, a, b: a * m.shared,
+]
+VIEWS = [
+    lambda a: a.t(),
+    lambda a: a.detach(),
+    lambda a: a.view(16).view(4, 4) if a.is_contiguous() else a[:],
+]
+# What is recomputed. The layer and the table are closed over.
+BLOCKS = [
+    lambda m, a: a.sin().exp(),
+    lambda m, a: m.linear(a).tanh(),
+    lambda m, a: (a * m.table).sigmoid(),
+    lambda m, a: m.linear(a.cos()) * m.table,
+]
+WRITES = [
+    lambda a, b: a.add_(b.clone()),
+    lambda a, b: a.mul_(b.tanh()),
+    lambda a, b: a[1:3, ::2].fill_(0.5),
+    lambda a, b: a[3].mul_(0.7),
+    lambda a, b: a[:, 0].copy_(b[1].clone()),
+    lambda a, b: a[4:].zero_(),
+    lambda a, b: a.t_(),
+    lambda a, b: a.unsqueeze_(0).squeeze_(0),
+    lambda a, b: a.relu_(),
+    lambda a, b: a.sigmoid_(),
+    lambda a, b: safe_ops.scatter_onehot(a, inplace=True),
+    lambda a, b: safe_ops.relu(a[2:], inplace=True),
+    lambda a, b: safe_ops.relu(a[4:], inplace=True),
+    lambda a, b: torch.neg(b.detach().clone(), out=a.detach()),
+    lambda a, b: torch._foreach_add_([a.detach(), b.detach()], 0.25),
+]
+UNSEEN_WRITES = [
+    lambda a, b: a.data.mul_(0.5),
+    lambda a, b: a.data[0, 1:].add_(1),
+    lambda a, b: a.data[2].add_(1),
+    lambda a, b: a.detach().numpy().__iadd__(1),
+    lambda a, b: a.data_ptr(),
+]
+OPTIMIZERS = [{"foreach": False}, {"foreach": True}, {"fused": True}]
+STATE = [
+    lambda m: m.table.mul_(1.5),
+    lambda m: m.table.t_(),
+    lambda m: m.table[1].add_(1),
+    lambda m: setattr(m.table, "data", m.table + 1),
+    lambda m: setattr(m.linear.weight, "data", m.linear.weight.data * 0.9),
+    lambda m: m.linear.weight.data.mul_(0.9),
+    lambda m: m.shared.add_(1),
+]
+KINDS = {
+    "op": (OPS, 8),
+    "view": (VIEWS, 2),
+    "scribble": ([Scribbler.apply], 0.5),
+    "offloaded": (OPS, 1.5),
+    "checkpoint": (BLOCKS, 1),
+    "reentrant": (BLOCKS, 0.6),
+    "replay": (BLOCKS, 0.4),
+    "write": (WRITES, 3),
+    "unseen": (UNSEEN_WRITES, 1),
+    "threaded": (WRITES, 0.4),
+    "step": (OPTIMIZERS, 0.6),
+    "state": (STATE, 0.8),
+    "backward": ([None], 1),
+    "failure": ([None], 0.5),
+}
+RECOMPUTED = ("checkpoint", "reentrant", "replay")
+WRITING = ("write", "unseen", "threaded", "step", "state")
+
+
+def generate(seed, without=()):
+    draw = random.Random(seed)
+    kinds = [kind for kind in KINDS if kind not in without]
+    chosen = draw.choices(kinds, [KINDS[kind][1] for kind in kinds], k=draw.randint(3, 14))
+    return [
+        (kind, draw.randrange(len(KINDS[kind][0])), draw.randrange(5), draw.randrange(5))
+        for kind in chosen
+    ]
+
+
+def _model():
+    torch.manual_seed(0)
+    model = nn.Module()
+    model.linear, model.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
+    model.first, model.second = (nn.Parameter(torch.randn(4, 4)) for _ in range(2))
+    model.register_buffer("table", torch.randn(4, 4))
+    model.register_buffer("shared", torch.randn(4, 4))
+    return model.double()
+
+
+_MODEL = _model()
+
+
+def _write(function, a, b):
+    base = a if a._base is None else a._base
+    function(a.detach(), b.detach()) if base.is_leaf else function(a, b)
+
+
+def _on_a_thread(function, *arguments):
+    errors = []
+
+    def work():
+        try:
+            function(*arguments)
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    if errors:
+        raise errors[0]
+
+
+def run(program, plainly=False):
+    """The gradients of each backward, and the final values."""
+    model = copy.deepcopy(_MODEL)
+    model.shared.numpy()  # From now on no storage callback can watch it.
+    parameters = list(model.parameters())
+    pool, results = [model.first, model.second, model.first * model.second], []
+
+    def backward(tensors, retain=True, fails=False):
+        losses = [(tensor * (i + 1)).sum() for i, tensor in enumerate([model.first, *tensors])]
+        if fails:
+
+            def fail(_):
+                raise Failure
+
+            handle = model.first.register_hook(fail)
+            with contextlib.suppress(Failure):
+                sum(losses).backward(retain_graph=True)
+            return handle.remove()
+        model.zero_grad()
+        sum(losses).backward(retain_graph=retain)
+        results.append(
+            [torch.zeros_like(p) if p.grad is None else p.grad.clone() for p in parameters]
+        )
+
+    def recompute(kind, block, a):
+        a = a if a.requires_grad else a + model.second
+        if plainly:
+            return block(model, a)
+        if kind == "replay":
+            return Replay.apply(lambda t: block(model, t), a)
+        return checkpoint(block, model, a, use_reentrant=kind == "reentrant")
+
+    for kind, number, i, j in program:
+        choice, a, b = KINDS[kind][0][number], pool[-1 - i % len(pool)], pool[-1 - j % len(pool)]
+        if kind in ("op", "offloaded"):
+            with save_on_cpu() if kind == "offloaded" and not plainly else contextlib.nullcontext():
+                pool.append(choice(model, a, b))
+        elif kind == "scribble" and plainly:
+            pool.append(a.sin())
+        elif kind in ("view", "scribble"):
+            pool.append(choice(a))
+        elif kind in RECOMPUTED:
+            pool.append(recompute(kind, choice, a))
+        elif kind in ("write", "unseen"):
+            _write(choice, a, b)
+        elif kind == "threaded":  # No guard covers what that thread saves.
+            _on_a_thread(choice, a.detach(), b.detach())
+        elif kind == "step":
+            for parameter in parameters:
+                parameter.grad = torch.ones_like(parameter)
+            torch.optim.Adam(parameters, 0.1, **choice).step()
+        elif kind == "state":
+            choice(model)
+        else:
+            backward([a, b], fails=kind == "failure")
+    backward(pool, retain=False)
+    return results, [tensor.detach() for tensor in pool]
+
+
+def oracle(program):
+    # Our in-place ops refuse to spare a producer under hooks that are not a guard's.
+    with mock.patch.object(stack, "claim", lambda slot: True), copy_all():
+        return run(program, plainly=True)
+
+
+def _agree(got, wanted):
+    flat = (torch.cat([t.flatten() for ts in (*r[0], r[1]) for t in ts]) for r in (got, wanted))
+    return torch.allclose(*flat, rtol=1e-7, atol=1e-9, equal_nan=True)
+
+
+def outcome(program, context, wanted):
+    try:
+        with context:
+            return "right" if _agree(run(program), wanted) else "wrong"
+    except RuntimeError as error:
+        if STOCK_ERROR in str(error) or "Pass inplace=False" in str(error):
+            return "refused"
+        raise
+
+
+GUARDS = {"protect": lambda: safe_ops.protect(parameters="allow"), "diagnose": safe_ops.diagnose}
+
+
+def judge(program):
+    """What each guard did: "right", "refused", "false alarm", "as stock" or "wrong"."""
+    wanted, verdicts = oracle(program), {}
+    stock = outcome(program, contextlib.nullcontext(), wanted)
+    for name, guard in GUARDS.items():
+        verdicts[name] = outcome(program, guard(), wanted)
+        if (verdicts[name], stock) == ("refused", "right"):
+            verdicts[name] = "false alarm"
+        # With no extension, nothing can hear what a recomputation reads.
+        is_deaf = safe_ops.active_backend("cpu") == "torch"
+        if (
+            verdicts[name] == stock == "wrong"
+            and is_deaf
+            and any(s[0] in RECOMPUTED for s in program)
+        ):
+            verdicts[name] = "as stock"
+    return verdicts
+
+
+def survey(seeds):
+    """The count of each guard's verdicts, and the seeds that went wrong."""
+    counts, wrong = {name: Counter() for name in GUARDS}, []
+    for seed in seeds:
+        with (
+            warnings.catch_warnings(),
+            safe_ops.patch() if seed % 4 == 0 else contextlib.nullcontext(),
+        ):
+            warnings.simplefilter("ignore")
+            try:
+                verdicts = judge(generate(seed))
+            except Exception as error:
+                raise AssertionError(f"seed {seed}: {generate(seed)}") from error
+        for name, verdict in verdicts.items():
+            counts[name][verdict] += 1
+        wrong += [(seed, name) for name, verdict in verdicts.items() if verdict == "wrong"]
+    return counts, wrong
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    count, first = (*map(int, sys.argv[1:]), 0)[:2]
+    counts, wrong = survey(range(first, first + count))
+    print(*(f"{name}: {dict(verdicts)}" for name, verdicts in counts.items()), sep="\n")
+    print("wrong:", wrong)
+    sys.exit(bool(wrong))
