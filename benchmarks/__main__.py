@@ -10,7 +10,7 @@ import torch
 
 import safe_ops
 
-PARTS = ("ops", "steps", "guard", "memory")
+PARTS = ("ops", "steps", "guard", "growth", "memory")
 
 
 def _part(name: str) -> Any:
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default"
     )
-    parser.add_argument("--device", default="cpu", help="for ops and steps")
+    parser.add_argument("--device", default="cpu", help="for ops, steps and guard")
     parser.add_argument("--seconds", type=float, default=3.0, help="spent timing each op")
     parser.add_argument("--only", default="", help="run the rows whose label holds this text")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
@@ -52,7 +52,9 @@ def main() -> None:
     if "steps" in parts:
         _part("steps").run(device, seconds, only)
     if "guard" in parts:
-        _part("guard").run(seconds, only)
+        _part("guard").run(device, seconds, only)
+    if "growth" in parts:
+        _part("growth").run(only)
     if "memory" in parts:
         shares = _part("memory").run(only)
         if options.plots and shares:

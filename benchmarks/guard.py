@@ -34,7 +34,7 @@ def _kept(model: nn.Module, x: Tensor, context: Context) -> int:
     return live_and_peak(forward)[0]
 
 
-def run(seconds: float, only: str) -> None:
+def run(device: str, seconds: float, only: str) -> None:
     backend = safe_ops.active_backend("cpu")
     table_header(
         "model",
@@ -51,8 +51,9 @@ def run(seconds: float, only: str) -> None:
     for label, model, x in _models():
         if only not in label:
             continue
+        kept = _kept(model, x, safe_ops.protect) / _kept(model, x, contextlib.nullcontext)
+        model, x = model.to(device), x.to(device)
         steps = {name: training_step(copy.deepcopy(model), x, c) for name, c in contexts.items()}
         times = race(steps, 8 * seconds)
-        kept = _kept(model, x, safe_ops.protect) / _kept(model, x, contextlib.nullcontext)
         stock = times.pop("stock")
         table_row(label, stock * 1e3, *(time / stock for time in times.values()), f"{kept:.3f}")

@@ -1,6 +1,6 @@
 """Cure or locate PyTorch's in-place autograd errors. Only the names here are public."""
 
-from . import functional, modules
+from . import _neighbours, functional, modules  # noqa: F401  Pickles look for the first here.
 from ._guard import InplaceError, StaleParameterWarning, diagnose, protect
 from ._kernels.backends import active_backend
 from ._memory.convert import convert, revert

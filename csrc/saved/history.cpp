@@ -70,11 +70,10 @@ void report(Frame& frame) {
 
 std::unique_ptr<at::ObserverContext> on_backward(const at::RecordFunction& call) {
   autograd::Node* node = autograd::get_current_node().get();
-  if (is_checking()) {  // A backward within a backward.
-    Frame& outer = frames.back();
-    report(outer);
-    // It must stop before it reaches any parameter.
-    if (outer.node && outer.rerun->stale && outer.rerun->stale->is_certain)
+  if (is_checking()) report(frames.back());  // A backward within a backward.
+  for (const Frame& outer : frames) {  // It must stop before it reaches any parameter.
+    if (outer.node && outer.rerun && outer.rerun->stale &&
+        outer.rerun->stale->is_certain)
       judge_after(node, outer.rerun);
   }
   Frame& frame = frames.emplace_back(Frame{&call, c10::GradMode::is_enabled(), node});

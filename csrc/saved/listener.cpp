@@ -56,7 +56,8 @@ struct Thread {
 thread_local Thread this_thread;
 
 int64_t users = 0;
-std::atomic<int> careful_guards{0};
+std::atomic<bool> is_careful{
+    false};  // Even a write to what nothing saved gets its site.
 at::CallbackHandle handle;
 
 uint32_t version_of(const at::Tensor& t) {
@@ -116,7 +117,7 @@ void excuse_mark_dirty(Thread& thread, const Target& target, const Writer& write
 }
 
 void announce(Thread& thread, std::vector<Target>& targets, bool is_inner) {
-  bool is_awaited = careful_guards && history::is_kept() && !is_inner;
+  bool is_awaited = is_careful && history::is_kept() && !is_inner;
   {
     const Lock lock;
     for (const Target& target : targets) {
@@ -293,13 +294,14 @@ void retain() {
 void release() {
   if (--users) return;
   at::removeCallback(handle);
+  is_careful = false;
   history::forget();
 }
 
 void count_guard(int change, const Ledger& ledger) {
   const Lock lock;
   this_thread.guards += change;
-  careful_guards += change * ledger.is_careful;
+  if (ledger.is_careful) is_careful = true;
   change > 0 ? retain() : release();
 }
 

@@ -50,12 +50,15 @@ PyObject* pack(PyObject* self, PyObject* tensor) {
 
 PyObject* unpack(PyObject* self, PyObject* packed) {
   HANDLE_TH_ERRORS
-  PyObject* slow = PyTuple_GET_ITEM(self, 2);
-  if (!PyCapsule_CheckExact(packed)) return PyObject_CallOneArg(slow, packed);
+  const auto slow = [&](PyObject* argument) {
+    const at::DisableRecordFunctionGuard unheard;
+    return PyObject_CallOneArg(PyTuple_GET_ITEM(self, 2), argument);
+  };
+  if (!PyCapsule_CheckExact(packed)) return slow(packed);
   const Held& record = *static_cast<Held*>(PyCapsule_GetPointer(packed, nullptr));
   if (at::Tensor t = record->untouched(); t.defined())
     return THPVariable_Wrap(std::move(t));
-  return PyObject_CallOneArg(slow, py::cast(record).ptr());
+  return slow(py::cast(record).ptr());
   END_HANDLE_TH_ERRORS
 }
 
@@ -154,6 +157,11 @@ PYBIND11_MODULE(safe_ops_saved, module) {
   });
   module.def("announce_and_bump", listener::announce_and_bump);
   module.def("will_fill", listener::will_fill);
+  // What a guard reads in order to compare must not pass for a recomputation's read.
+  module.def("unheard", [](const py::function& function, const py::args& arguments) {
+    const at::DisableRecordFunctionGuard unheard;
+    return function(*arguments);
+  });
   module.def("quick_hooks", quick_hooks);
   module.def("keep_history", history::keep);
   module.def("begin_unpacking", history::begin_unpacking);

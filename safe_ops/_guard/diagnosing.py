@@ -126,10 +126,12 @@ class _Diagnosis(Policy):
         if not self.watcher:
             internals.leave_dispatch_mode(self.modes[threading.get_ident()].pop())
 
-    def spare(self, packed: _Trace) -> None:
-        if not packed.is_spared and self._is_at_fault(packed, packed.record.copy(), None):
-            raise _error(packed)
-        packed.is_spared = True
+    def spare(self, packed: Any, has_foreign: bool) -> bool:
+        trace = packed[0] if has_foreign else packed
+        if not trace.is_spared and self._is_at_fault(trace, trace.record.copy(), None):
+            raise _error(trace)
+        trace.is_spared = True
+        return super().spare(packed, has_foreign)
 
     @internals.never_compiled
     def pack(self, tensor: Tensor, keeps: bool = True) -> _Trace:

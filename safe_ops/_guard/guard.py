@@ -58,10 +58,18 @@ class Policy(abc.ABC):
         """The tensor for backward, or an error."""
 
     def hooks(self) -> Hooks:
-        return self.pack, functools.partial(self.unpack)  # A pair is known by its unpack.
+        return self.pack, self._unheard_unpack()
+
+    def _unheard_unpack(self) -> Callable[..., Tensor]:
+        """A new object each time, since a pair is known by its unpack."""
+        return (
+            functools.partial(self.watcher.unheard, self.unpack)
+            if self.watcher
+            else functools.partial(self.unpack)
+        )
 
     def hooks_over(self, foreign: Hooks) -> tuple[Hooks, Callable[[], None]]:
-        region = recomputation.Region(self.watcher)
+        region, judge = recomputation.Region(self.watcher), self._unheard_unpack()
 
         def pack(tensor: Tensor) -> tuple[Any, Any, Tensor | None]:
             ours, references = self.pack(tensor, keeps=False), sys.getrefcount(tensor)
@@ -76,15 +84,17 @@ class Policy(abc.ABC):
             ours, theirs, kept = packed
             tensor, recomputes, stale = region.unpack(foreign[1], theirs)
             has_moved = kept is not None and not _is_where_saved(kept, ours.live())
-            tensor = self.unpack(ours, None if has_moved else Offer(tensor, region.has_recomputed))
+            tensor = judge(ours, None if has_moved else Offer(tensor, region.has_recomputed))
             if recomputes:
                 region.judge(stale)
             return tensor
 
         return (internals.never_compiled(pack), internals.never_compiled(unpack)), region.end
 
-    def spare(self, packed: Any) -> None:  # noqa: B027
-        pass
+    def spare(self, packed: Any, has_foreign: bool) -> bool:
+        # What is saved in a recomputation stands for a forward that may have had no guard.
+        is_forward = internals.running_backward() < 0 or recomputation.is_unpacking_inputs()
+        return is_forward or not has_foreign
 
     def enter(self) -> None:
         """Start whatever else must be active inside a block, on this thread."""

@@ -1,5 +1,6 @@
 """``convert()`` and ``revert()``. Each sets or clears a layer's mark, and nothing else of it."""
 
+import importlib.util
 import weakref
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -16,6 +17,16 @@ Exclusion = str | type[nn.Module]
 _STOCK = {safe: stock for stock, safe in SAFE.items()}
 
 
+class _Call:
+    """Unpickles as the result of a call."""
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
 class Mark:
     """Shared by the converted layers of one class. While it lives, the class heeds it."""
 
@@ -26,11 +37,11 @@ class Mark:
         weakref.finalize(self, _unwrap, stock).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Where this package is absent, locate() gives None, and the layer loads as stock's.
-        # That keeps a graph that torch.fx has traced free of us.
-        from pydoc import locate
-
-        return locate, (f"safe_ops._neighbours.{self.stock.__name__}",)
+        # safe_ops._neighbours.ReLU, say, or None where this package is absent. The layer then
+        # loads as stock's, which keeps a graph that torch.fx has traced free of us.
+        name = _Call(getattr, _Call(importlib.util.find_spec, "safe_ops"), "name", "builtins")
+        names = _Call(getattr, _Call(importlib.import_module, name), "_neighbours", None)
+        return getattr, (names, self.stock.__name__, None)
 
     def __deepcopy__(self, memo: Any) -> "Mark":
         return self

@@ -34,7 +34,8 @@ def set_wrapped(cls: type[nn.Module], wrap: Wrap, wanted: bool) -> None:
     own, wraps, made = _wrapped.pop(cls, (present, (), present))
     if present is not made:  # Somebody else has replaced it since, and theirs is to stay.
         own, wraps = present, ()
-    wraps = (*(other for other in wraps if other is not wrap), *[wrap] * wanted)
+    chosen = {*wraps, wrap} if wanted else set(wraps) - {wrap}
+    wraps = tuple(sorted(chosen, key=lambda each: each.__name__))  # One set, one function.
     forward = own or _inherited(cls)
     for each in wraps:
         forward = _wrapper(cls, each, forward)

@@ -24,8 +24,8 @@ class Keeper(Protocol):
     def hooks_over(self, foreign: Hooks) -> tuple[Hooks, Callable[[], None]]:
         """A new pair that leaves the keeping to foreign hooks, and a call for when it ends."""
 
-    def spare(self, packed: Any) -> None:
-        """One of our in-place ops is about to overwrite this, as it is entitled to."""
+    def spare(self, packed: Any, has_foreign: bool) -> bool:
+        """One of our in-place ops is about to overwrite this. Say whether it may."""
 
 
 class Block(NamedTuple):
@@ -152,7 +152,4 @@ def stop(block: Block) -> None:
 def claim(slot: Any) -> bool:
     """Say whether a guard hooked this slot, and so sees to the copy itself."""
     entry = _entry((slot.unpack_hook, slot.unpack_hook))
-    if entry is None or entry.foreign is not None:
-        return False
-    entry.keeper.spare(slot.data)
-    return True
+    return entry is not None and entry.keeper.spare(slot.data, entry.foreign is not None)

@@ -51,10 +51,10 @@ def run_without(op: Callable[[], Tensor], input: Tensor) -> Tensor:
         packed = outer[0](tensor)
         return lambda: outer[1](packed)
 
-    try:
-        internals.push_hooks(internals.never_compiled(pack), _unpack)
+    internals.never_compiled(pack)
+    try:  # An interrupt is raised only after a call, so it cannot part these two.
+        internals.push_hooks(pack, _unpack)
         return op()
     finally:
-        is_running = False  # Should an interrupt leave the hooks behind, they drop nothing.
-        if internals.top_hooks(even_if_tracing=True) == (pack, _unpack):
-            internals.pop_hooks()
+        is_running = False  # Should the hooks be left behind all the same, they drop nothing.
+        internals.pop_hooks()

@@ -40,15 +40,15 @@ def plan(rehearse):
         command = [*prefix, *python, "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
         return Part(name, [*command, *arguments], seconds, tuple(variables.items()))
 
-    def benchmark(backend, *options):
-        size = (
-            ["--only", "2^10", "--seconds", "0", "--no-compile"]
-            if rehearse
-            else ["--seconds", "0.5"]
-        )
+    def benchmark(backend, *options, parts=("ops",), only=""):
+        size = ["--only", only, "--seconds", "0.3"]
+        if rehearse:
+            size = ["--only", only or "2^10", "--seconds", "0", "--no-compile"]
         variables = {"SAFE_OPS_BACKEND": backend, "TRITON_INTERPRET": str(int(rehearse))}
-        command = [*python, "benchmarks", "ops", "--device", device, *size, *options]
-        return Part(f"benchmarks on {backend}", command, 90, tuple(variables.items()))
+        command = [*python, "benchmarks", *parts, "--device", device, *size, *options]
+        return Part(
+            f"{' and '.join(parts)} timed on {backend}", command, 90, tuple(variables.items())
+        )
 
     suite = ["tests/ops", "tests/kernels/test_backends.py", "tests/memory/test_neighbours.py"]
     if not importlib.util.find_spec("expecttest"):  # PyTorch's samples import it.
@@ -58,6 +58,7 @@ def plan(rehearse):
     checks = [
         *(tests(f"op suite on {b}", b, 230, *suite, *sample, *workers) for b in backends),
         tests("side streams and graphs", both, 230, "tests/gpu/test_device.py", *unrehearsed),
+        tests("guards and compiler", backends[0], 230, "tests/gpu/test_training.py", *unrehearsed),
         tests("past 2^31 elements", both, 230, *huge, SAFE_OPS_TEST_HUGE="1"),
     ]
     if not rehearse and (sanitizer := shutil.which("compute-sanitizer")):
@@ -71,9 +72,17 @@ def plan(rehearse):
                 PYTORCH_NO_CUDA_MEMORY_CACHING="1",
             )
         )
-    build = Part("build and self-check", [*python, "safe_ops"], 120)
+    guards = [sys.executable, "-c", "import safe_ops._saved.watcher as w; w.load()"]
+    builds = [
+        Part("build and self-check", [*python, "safe_ops"], 150),
+        Part("guards' build", guards, 150),
+    ]
     # The benchmarks have the GPU to themselves, and come early so that they cannot be cut.
-    return [[build], [benchmark(backends[0])], [benchmark(backends[1], "--no-compile")], checks]
+    timings = [benchmark(backends[0]), benchmark(backends[1], "--no-compile")]
+    if importlib.util.find_spec("torchvision"):
+        only = "resnet18, 8" if rehearse else "resnet18"
+        timings.append(benchmark(backends[0], parts=("steps", "guard"), only=only))
+    return [builds, *([timing] for timing in timings), checks]
 
 
 def run_part(part, deadline):

@@ -92,6 +92,7 @@ OPS = [
     lambda m, a, b: Product.apply(a, b),
     lambda m, a, b: a * m.shared,
 ]
+TRAINING_NORM = 12  # This op overwrites the statistics that the next one saves.
 VIEWS = [
     lambda a: a.t(),
     lambda a: a.detach(),
@@ -285,22 +286,25 @@ def outcome(program, context, wanted):
 GUARDS = {"protect": lambda: safe_ops.protect(parameters="allow"), "diagnose": safe_ops.diagnose}
 
 
+def _is_beyond_plain_pytorch(program):
+    """With no extension, what a Function closes over and nothing saves can change unseen."""
+    kinds = [kind for kind, *_ in program]
+    first = next((i for i, kind in enumerate(kinds) if kind in ("reentrant", "replay")), len(kinds))
+    return safe_ops.active_backend("cpu") == "torch" and bool(
+        {"step", "state"} & set(kinds[first:])
+    )
+
+
 def judge(program):
-    """What each guard did: "right", "refused", "false alarm", "as stock" or "wrong"."""
+    """What each guard did: "right", "refused", "false alarm", "unseen closure" or "wrong"."""
     wanted, verdicts = oracle(program), {}
     stock = outcome(program, contextlib.nullcontext(), wanted)
     for name, guard in GUARDS.items():
         verdicts[name] = outcome(program, guard(), wanted)
         if (verdicts[name], stock) == ("refused", "right"):
             verdicts[name] = "false alarm"
-        # With no extension, nothing can hear what a recomputation reads.
-        is_deaf = safe_ops.active_backend("cpu") == "torch"
-        if (
-            verdicts[name] == stock == "wrong"
-            and is_deaf
-            and any(s[0] in RECOMPUTED for s in program)
-        ):
-            verdicts[name] = "as stock"
+        if verdicts[name] == "wrong" and _is_beyond_plain_pytorch(program):
+            verdicts[name] = "unseen closure"
     return verdicts
 
 

@@ -3,6 +3,7 @@
 import shlex
 
 from safe_ops._kernels import native
+from safe_ops._saved import watcher
 
 NO_COMPILER = {"CXX": None, "PATH": "/nonexistent"}
 
@@ -10,13 +11,13 @@ NO_COMPILER = {"CXX": None, "PATH": "/nonexistent"}
 def stand_in_compiler(folder, before_linking="true"):
     """A compiler that links by copying the real library, and the log of its links."""
     compiler, log = folder / "c++", folder / "links"
-    library = shlex.quote(native.load_cpu().__file__)
+    cpu, saved = (shlex.quote(module.__file__) for module in (native.load_cpu(), watcher.load()))
     compiler.write_text(f"""#!/bin/sh
 for output; do :; done
 [ "$1" = -shared ] || exec touch "$output"
 echo link >> {shlex.quote(str(log))}
 {before_linking}
-cp {library} "$output"
+case "$PWD" in */tmp-saved-*) cp {saved} "$output" ;; *) cp {cpu} "$output" ;; esac
 """)
     compiler.chmod(0o755)
     log.touch()

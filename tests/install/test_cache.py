@@ -32,7 +32,7 @@ def _real_library(_clean_start):
     """Load it before the cache moves."""
     import safe_ops
 
-    safe_ops.active_backend("cpu")
+    safe_ops.protect().start().stop()
 
 
 def start(**variables):
@@ -74,7 +74,7 @@ def test_torch_upgrade_or_damaged_library_builds_again(cache, tmp_path):
     library.write_text("not a library")
     upgraded = f"import torch; torch.version.git_version = 'newer'; {ASK}"
     assert [python(code=code, CXX=compiler).stdout for code in (ASK, upgraded)] == ["cpp\n"] * 2
-    assert log.read_text().count("link") == 3
+    assert log.read_text().count("link") == 4  # The first two are the kernels and the guards.
 
 
 def test_cache_that_cannot_be_written_gives_way_to_a_private_folder(cache, tmp_path):
@@ -103,3 +103,13 @@ def test_torch_backend_compiles_nothing(cache):
     run = python(code=TRAIN, SAFE_OPS_BACKEND="torch")
     assert run.stdout == "torch [0.0, 2.0]\n" and "safe_ops" not in run.stderr
     assert not cache.exists()
+
+
+def test_guards_library_is_built_only_when_a_guard_needs_it(cache, tmp_path):
+    compiler, _ = stand_in_compiler(tmp_path)
+    python(code=ASK, CXX=compiler)
+    assert not list(cache.glob("saved-*"))
+    run = python(code=TRAIN, **NO_COMPILER)
+    assert run.stdout == "cpp [0.0, 2.0]\n" and run.stderr.count("copy every saved tensor") == 1
+    python(code=TRAIN, CXX=compiler)
+    assert python(code=TRAIN, **NO_COMPILER).stderr == ""

@@ -111,6 +111,22 @@ def check_buffer_broadcast(batches):
         assert STOCK_ERROR in str(error)
 
 
+def check_collectives(rank):
+    """These return at once, and write on a thread of gloo's."""
+    for launch in (
+        lambda t: dist.all_reduce(t, async_op=True),
+        lambda t: dist.broadcast(t, 1, async_op=True),
+        lambda t: dist.all_gather([t, t.clone()], torch.zeros_like(t), async_op=True),
+    ):
+        x, scale = torch.ones(2**18, requires_grad=True), torch.full((2**18,), rank + 1.0)
+        with safe_ops.protect() as guard:
+            loss = (x * scale).sum()
+        work = launch(scale)
+        assert [copies.line.filename for copies in guard.copies] == [__file__]
+        assert_close(torch.autograd.grad(loss, x)[0], torch.full_like(x, rank + 1.0))
+        work.wait()
+
+
 def main(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
@@ -120,6 +136,7 @@ def main(rank, folder):
     check_data_parallel(mesh, batches)
     check_dtensor(mesh)
     check_buffer_broadcast(batches)
+    check_collectives(rank)
     dist.barrier()
     dist.destroy_process_group()
     print("all checks hold", flush=True)

@@ -9,6 +9,7 @@ import torch
 import safe_ops
 from safe_ops._kernels import backends, native, reference
 from safe_ops._kernels.check import check
+from safe_ops._kernels.formulas import FORMULAS
 
 from ..harness import python, use_backend
 
@@ -107,3 +108,18 @@ def test_import_compiles_patches_and_starts_nothing(tmp_path):
     """
     python(code=code, SAFE_OPS_CACHE_DIR=tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_check_finds_one_wrong_element_in_any_formulas_main_loop(name):
+    def damaged(part):
+        def map(formula, *arguments):
+            reference.map(formula, *arguments)
+            if formula == name:
+                arguments[part].view(torch.uint8)[300] ^= 64
+
+        return types.SimpleNamespace(**{**vars(reference), "map": map})
+
+    for part in (-2, -1) if FORMULAS[name].activation else (-2,):
+        with pytest.raises(RuntimeError, match=f" {name} in "):
+            check(damaged(part), torch.device("cpu"))

@@ -133,3 +133,19 @@ def test_report_leaves_everything_as_it_was(capsys):
     assert classes(model) == kinds and not safe_ops.is_patched()
     assert all(a is b for a, b in zip(model.buffers(), buffers, strict=True))
     pending.backward()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_report_leaves_compiled_code_and_the_patch_alone(is_patched):
+    from torch._dynamo.testing import CompileCounter
+
+    torch.compiler.reset()
+    if is_patched:
+        safe_ops.patch()
+    counter, model, x = CompileCounter(), convert(network()), torch.randn(2, 3, 8, 8)
+    compiled = torch.compile(model, backend=counter)
+    compiled(x)
+    memory_report(compiled, x)
+    compiled(x)
+    assert counter.frame_count == 1 and safe_ops.is_patched() == is_patched

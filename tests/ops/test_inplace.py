@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -128,3 +130,47 @@ def test_lazily_negated_view_is_overwritten_as_in_stock(backend):
     got, wanted = safe_ops.relu(z.clone().conj().imag, inplace=True), z.conj().imag.relu()
     assert_same(got, wanted, zero_signs=False)
     assert_same(*(torch.autograd.grad(t.sum(), z) for t in (got, wanted)))
+
+
+class Exponential(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        out = x.exp()
+        ctx.save_for_backward(x, out)
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[1]
+
+
+OTHER_PRODUCERS = {
+    "attention": lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x),
+    "function": Exponential.apply,
+    "several_results": lambda x: torch.linalg.qr(x).Q,
+}
+
+
+@pytest.mark.parametrize("name", OTHER_PRODUCERS)
+@pytest.mark.parametrize("guard", [contextlib.nullcontext, safe_ops.protect, safe_ops.diagnose])
+def test_spares_any_producer_that_saved_the_tensor(backend, name, guard):
+    x, producer = torch.randn(1, 2, 8, 8, requires_grad=True), OTHER_PRODUCERS[name]
+    wanted = torch.autograd.grad(torch.nn.functional.hardtanh(producer(x), 0.1, 0.5).sum(), x)
+    with guard():
+        out = safe_ops.hardtanh(producer(x), 0.1, 0.5, inplace=True)
+        torch.testing.assert_close(torch.autograd.grad(out.sum(), x), wanted)
+
+
+@pytest.mark.parametrize("name", OTHER_PRODUCERS)
+def test_any_producer_in_a_checkpoint_is_refused_unless_a_guard_watches(extension, name):
+    def block(x):
+        return safe_ops.relu(OTHER_PRODUCERS[name](x), inplace=True)
+
+    x = torch.randn(1, 2, 8, 8, requires_grad=True)
+    with pytest.raises(RuntimeError, match="inplace=False"):
+        checkpoint(block, x, use_reentrant=False).sum().backward()
+    wanted = torch.autograd.grad(OTHER_PRODUCERS[name](x).relu().sum(), x)
+    for guard in (safe_ops.protect, safe_ops.diagnose):
+        with guard():
+            out = checkpoint(block, x, use_reentrant=False)
+            torch.testing.assert_close(torch.autograd.grad(out.sum(), x), wanted)

@@ -50,3 +50,9 @@ def test_constants_round_as_a_tensor_does(dtype):
     numbers = numbers[~numbers.isnan()]
     wanted = (numbers if dtype == torch.float64 else numbers.float().to(dtype)).tolist()
     assert [constants.rounded(number, dtype) for number in numbers.tolist()] == wanted
+
+
+def test_infinite_bound_takes_the_node():
+    backends.extension()
+    out = try_node("hardtanh", torch.tensor([-1.0, torch.inf]), False, None, 0.0, torch.inf)
+    assert out.tolist() == [0, torch.inf]

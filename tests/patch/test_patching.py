@@ -1,4 +1,5 @@
 import io
+import itertools
 import pickle
 import threading
 
@@ -152,3 +153,18 @@ def test_process_exits_cleanly_while_patched_and_guarded():
     """
     for backend in ("cpp", "torch"):
         assert python(code=code, SAFE_OPS_BACKEND=backend).stderr == ""
+
+
+@pytest.mark.parametrize("stops", itertools.permutations(range(3)), ids=str)
+def test_contexts_end_in_any_order(stops):
+    names, x = ["relu", "leaky_relu", "hardtanh"], torch.randn(800, requires_grad=True)
+    contexts, active = [], {0, 1, 2}
+    for name in names:
+        contexts.append(safe_ops.patch(ops=name))
+        contexts[-1].__enter__()
+    for number in stops:
+        contexts[number].__exit__(None, None, None)
+        active.remove(number)
+        sizes = [saved_bytes(lambda name=name: getattr(F, name)(x))[1] for name in names]
+        assert {i for i, size in enumerate(sizes) if size < 3200} == active
+    assert not safe_ops.is_patched()

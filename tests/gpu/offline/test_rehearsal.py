@@ -9,7 +9,7 @@ from .. import check
 def test_every_part_runs_or_says_that_it_did_not(tmp_path):
     python("-m", "tests.gpu.check", "--rehearse", "--report", tmp_path / "report.md", cwd=ROOT)
     report = (tmp_path / "report.md").read_text()
-    assert report.count("| passed |") == 5 and "FAILED" not in report
+    assert report.count("| passed |") >= 6 and "FAILED" not in report
     assert f"| side streams and graphs | {check.NOT_RUN} |" in report
     assert "| relu, chain of 8, 2^10 |" in report
 

@@ -1,0 +1,70 @@
+"""How the guards' time grows with the length of a loop. Linear is 10."""
+
+import contextlib
+from collections.abc import Callable
+
+import numpy
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+import safe_ops
+
+from .steps import Context
+from .timing import race, table_header, table_row
+
+
+def _rows_through_data(steps: int, weight: Tensor) -> Tensor:
+    rows, loss = torch.zeros(steps, 16), torch.zeros(())
+    for t in range(steps):
+        rows.data[t] = t
+        loss = loss + (rows[t] * weight).sum()
+    return loss
+
+
+def _columns(steps: int, weight: Tensor) -> Tensor:
+    columns, loss = torch.zeros(16, steps), torch.zeros(())
+    for t in range(steps):
+        columns[:, t] = t
+        loss = loss + (columns[:, t] * weight).sum()
+    return loss
+
+
+def _numpy_and_checkpoints(steps: int, weight: Tensor) -> Tensor:
+    state = weight * 1
+    for row in numpy.ones((steps, 16), dtype=numpy.float32):
+        state = checkpoint(torch.tanh, state + torch.from_numpy(row) * weight, use_reentrant=False)
+    return state.sum()
+
+
+def _overwritten_state(steps: int, weight: Tensor) -> Tensor:
+    state = weight * 1
+    for _ in range(steps):
+        state = state.tanh().add_(0.1)
+    return state.sum()
+
+
+_LOOPS: list[tuple[str, Context, Callable[[int, Tensor], Tensor]]] = [
+    ("diagnose(), rows written through .data", safe_ops.diagnose, _rows_through_data),
+    ("protect(), rows written through .data", safe_ops.protect, _rows_through_data),
+    ("protect(), columns written in place", safe_ops.protect, _columns),
+    ("protect(), NumPy inputs and checkpoints", safe_ops.protect, _numpy_and_checkpoints),
+    ("protect(), a state overwritten at each step", safe_ops.protect, _overwritten_state),
+    ("stock, rows written through .data", contextlib.nullcontext, _rows_through_data),
+]
+
+
+def run(only: str) -> None:
+    table_header("loop, forward plus backward", "1,000 steps, s", "10,000 steps over that")
+    for label, context, loop in _LOOPS:
+        if only not in label:
+            continue
+
+        def work(
+            steps: int, context: Context = context, loop: Callable[..., Tensor] = loop
+        ) -> None:
+            with context():
+                loop(steps, torch.ones(16, requires_grad=True)).backward()
+
+        times = race({"short": lambda: work(1000), "long": lambda: work(10_000)}, 0.5)
+        table_row(label, times["short"], f"{times['long'] / times['short']:.1f}")
