@@ -144,16 +144,15 @@ def pointer_methods() -> list[Any]:
 
 
 def route_custom_op_bumps(bump: Callable[[Tensor], None]) -> None:
-    """From torch 2.14 a custom_op bypasses the dispatcher, and so its observers. Have it
-    call this on each tensor that its schema says it will write, to move the version."""
+    """A custom_op moves the version of each tensor that it will write before it runs, which
+    would pass for an unheard write. Have it call this to do so."""
 
     def bump_each(value: Any) -> None:
         for item in value if isinstance(value, list | tuple) else [value]:
             if isinstance(item, Tensor):
                 bump(item)
 
-    if hasattr(torch._ops.OpOverload, "_enable_pyobj_dispatch"):
-        torch._library.custom_ops.increment_version = never_compiled(bump_each)  # type: ignore
+    torch._library.custom_ops.increment_version = never_compiled(bump_each)  # type: ignore
 
 
 def version_bumper() -> Any:

@@ -6,7 +6,6 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
-#include <torch/csrc/jit/frontend/function_schema_parser.h>
 
 #include "../ordinary.h"
 #include "layout.h"
@@ -20,6 +19,7 @@ using autograd::variable_list;
 using c10::DispatchKey;
 using python::Producer;
 
+std::atomic<WriteListener> write_listener{nullptr};
 std::atomic<bool> serves_cpu{false}, serves_cuda{false};
 
 bool is_plain(const at::Tensor& t) {
@@ -181,16 +181,6 @@ struct MaskBackward final : autograd::Node {
   }
 };
 
-// What the profiler and the guards are told. The node is no operator, but writes as
-// one.
-const c10::FunctionSchema& schema(bool inplace) {
-  static const auto& reading = *new auto(
-      torch::jit::parseSchema("safe_ops::activate(Tensor x, Tensor? operand) -> ()"));
-  static const auto& writing = *new auto(torch::jit::parseSchema(
-      "safe_ops::activate_(Tensor(a!) x, Tensor? operand) -> ()"));
-  return inplace ? writing : reading;
-}
-
 bool takes(const at::Tensor& x, const Call& call, const at::Tensor& operand) {
   const bool served = x.is_cpu() ? serves_cpu.load() : serves_cuda.load();
   if (!served || !is_plain(x) || !thread_is_plain() || !kernel_type(x.scalar_type()))
@@ -218,6 +208,8 @@ bool can_write(const at::Tensor& x, const at::Tensor& other, bool record) {
 
 }  // namespace
 
+void set_write_listener(WriteListener listener) { write_listener = listener; }
+
 void serve(c10::DeviceType device, bool served) {
   (device == c10::kCPU ? serves_cpu : serves_cuda) = served;
 }
@@ -234,14 +226,10 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
       std::ranges::count(x.strides(), int64_t{0}) > 0)
     return {};  // The order of an expanded tensor is not that of its strides.
 
-  // The copy is made ahead of the announcement, as an earlier step would be.
   Producer producer = record && inplace ? python::spare_producer(x) : nullptr;
-  at::RecordFunction observed;
-  if (observed.isActive()) {
-    const c10::IValue inputs[] = {x, operand};
-    observed.before(schema(inplace), c10::ArrayRef(inputs),
-                    at::sequence_number::peek());
-  }
+  RECORD_FUNCTION(inplace ? "safe_ops::activate_" : "safe_ops::activate",
+                  (std::array<c10::IValue, 2>{x, operand}),
+                  at::sequence_number::peek());
   decltype(make_node<MaskBackward>()) node;
   if (record) {
     node = make_node<MaskBackward>();
@@ -255,7 +243,7 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
 
   const Order order = order_of(x);
   at::Tensor out, mask;
-  {
+  const auto run = [&] {
     const at::AutoDispatchBelowADInplaceOrView below;
     if (record || traits.gate != Gate::kNone)
       mask = allocate({ceil_div(x.numel(), 8)}, {1}, x, at::kByte);
@@ -267,8 +255,10 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
     const at::Tensor dense = in_order(x, order);
     out = inplace || !dense.is_same(x) ? dense : empty_in_order(x, order);
     map(call, dense, other.defined() ? in_order(other, order) : other, 1, out, mask);
-  }
-  if (inplace) autograd::impl::bump_version(x);
+    if (inplace) autograd::impl::bump_version(x);
+  };
+  const WriteListener listener = inplace ? write_listener.load() : nullptr;
+  listener ? listener(x, true, run) : run();
 
   if (record) {
     if (inplace) {

@@ -113,6 +113,9 @@ void bind_autograd(py::module_& module) {
   static PyMethodDef methods[] = {
       {"activate", PyCFunction(reinterpret_cast<void*>(activate)), METH_FASTCALL}, {}};
   if (PyModule_AddFunctions(module.ptr(), methods)) throw py::error_already_set();
+  module.def("set_write_listener", [](uintptr_t address) {
+    set_write_listener(reinterpret_cast<WriteListener>(address));
+  });
   module.def("serve", [](const std::string& device, bool served) {
     serve(c10::Device(device).type(), served);
   });

@@ -1,12 +1,12 @@
 #include "history.h"
 
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
-#include <deque>
-
 #include "lock.h"
 #include "memory.h"
+#include "schemas.h"
 #include "writer.h"
 
 namespace safe_ops::saved::history {
@@ -15,21 +15,21 @@ namespace {
 namespace autograd = torch::autograd;
 
 struct Note {
-  int64_t tick = 0, site = -1;
+  int64_t site = -1;
   Region region;
   bool is_certain = true, is_differentiable = false;
+  int64_t tick = now();
+  // A Function that saves nothing can be dated only by its thread's sequence numbers.
+  uint64_t thread = at::RecordFunction::currentThreadId();
+  int64_t next_node = int64_t(at::sequence_number::peek()) - in_function_forward();
 };
 // Beyond this the oldest notes of a storage are merged.
 constexpr size_t kMostNotes = 16;
-// Functions whose backward never runs are forgotten, oldest first, beyond this.
-constexpr size_t kMostFunctions = 1 << 18;
 
-std::atomic<bool> is_on{false};
-at::CallbackHandle handle;
+std::atomic<int64_t> records{0};
+std::atomic<at::CallbackHandle> backward_observer{0};
 auto& writes = *new WeakMap<c10::StorageImpl, std::vector<Note>>;
 auto& reshapes = *new WeakMap<c10::TensorImpl, Note>;
-// When each forward ended, by its sequence number and its thread.
-auto& functions = *new std::map<std::pair<int64_t, uint64_t>, int64_t>;
 
 // A node's backward, or foreign unpack hooks.
 struct Frame {
@@ -37,10 +37,23 @@ struct Frame {
   bool records_graph = false;
   autograd::Node* node = nullptr;
   std::shared_ptr<Rerun> rerun;  // Null where reads are not checked.
+  at::CallbackHandle observer = 0;
+  int ops =
+      0;  // How many of torch's are running. Only the outermost one's reads count.
   bool is_reported = false;
   std::vector<c10::StorageImpl*> gradients;
+
+  bool precedes(const Note& note) const {
+    if (rerun->moment) return note.tick > rerun->moment;
+    return !is_dated(note) || note.next_node > rerun->next_node;
+  }
+  bool is_dated(const Note& note) const {
+    return rerun->moment || note.thread == node->thread_id();
+  }
 };
 thread_local std::vector<Frame> frames;
+
+bool is_checking() { return !frames.empty() && frames.back().rerun; }
 
 // An observer cannot raise, so the engine is left to, as soon as the node returns.
 struct Verdict final : autograd::FunctionPostHook {
@@ -68,32 +81,6 @@ void report(Frame& frame) {
   if (!std::exchange(frame.is_reported, true)) judge_after(frame.node, frame.rerun);
 }
 
-std::unique_ptr<at::ObserverContext> on_backward(const at::RecordFunction& call) {
-  autograd::Node* node = autograd::get_current_node().get();
-  if (is_checking()) report(frames.back());  // A backward within a backward.
-  for (const Frame& outer : frames) {  // It must stop before it reaches any parameter.
-    if (outer.node && outer.rerun && outer.rerun->stale &&
-        outer.rerun->stale->is_certain)
-      judge_after(node, outer.rerun);
-  }
-  Frame& frame = frames.emplace_back(Frame{&call, c10::GradMode::is_enabled(), node});
-  const Lock lock;
-  const auto found = functions.find({call.seqNr(), call.forwardThreadId()});
-  if (found == functions.end()) return nullptr;
-  frame.rerun = std::make_shared<Rerun>(
-      Rerun{found->second, call.seqNr(), autograd::get_current_graph_task_id()});
-  for (const c10::IValue& input : call.inputs())
-    if (input.isTensor()) frame.gradients.push_back(storage_of(input.toTensor()));
-  if (!autograd::get_current_graph_task_keep_graph()) functions.erase(found);
-  return nullptr;
-}
-
-void after_backward(const at::RecordFunction& call, at::ObserverContext*) {
-  // An interrupt can have left an unpacking frame above it.
-  const auto found = std::ranges::find(frames, &call, &Frame::call);
-  frames.erase(found, frames.end());
-}
-
 bool is_parameter(const at::Tensor& t) {
   const at::TensorBase& base = t.is_view() ? t._base() : t;
   return base.requires_grad() && base.is_leaf();
@@ -101,50 +88,163 @@ bool is_parameter(const at::Tensor& t) {
 
 bool in_backward() { return autograd::get_current_graph_task_id() >= 0; }
 
-// The first note since this moment that may touch t, or a certain one if there is any.
-const Note* accuser(const at::Tensor& t, int64_t moment) {
+// The first note since the forward that may touch t, or a certain one if there is any.
+const Note* accuser(const at::Tensor& t, const Frame& frame) {
   const auto* notes = storage_of(t) ? writes.find(storage_of(t)) : nullptr;
-  if (!notes || notes->back().tick < moment) return nullptr;
+  if (!notes) return nullptr;
   const Region region = Region::of(t);
   const Note* found = nullptr;
   for (const Note& note : *notes) {
     const bool is_better = !found || (note.is_certain && !found->is_certain);
-    if (note.tick > moment && is_better && note.region.may_overlap(region))
+    if (is_better && frame.precedes(note) && note.region.may_overlap(region))
       found = &note;
   }
   return found;
 }
 
+void note_read(Frame& frame, const at::Tensor& t, bool is_view) {
+  Rerun& rerun = *frame.rerun;
+  if (c10::GradMode::is_enabled() && !frame.records_graph) report(frame);
+  if (rerun.stale && rerun.stale->is_certain) return;
+  const Lock lock;
+  const Note* note = reshapes.find(t.unsafeGetTensorImpl());
+  if (!note || !frame.precedes(*note)) note = is_view ? nullptr : accuser(t, frame);
+  if (!note || std::ranges::count(frame.gradients, storage_of(t))) return;
+  rerun.stale = {note->site, is_parameter(t), note->is_certain && frame.is_dated(*note),
+                 t.sizes().vec()};
+  // A backward may mean to read a buffer as it is now, such as a loss scale. That is a
+  // fault only if it turns out to be recomputing.
+  if (note->is_differentiable) report(frame);
+}
+
+// Null for what is no op, such as a Function, which may hand its inputs to any kernel.
+const Roles* roles_for(const at::RecordFunction& call, std::optional<Roles>& scratch) {
+  // By the address of the name in a schema that is never unregistered.
+  thread_local std::unordered_map<const char*, Roles> known;
+  if (const auto found = known.find(call.name()); found != known.end())
+    return &found->second;
+  const auto schema = call.operator_schema();
+  if (!schema) return nullptr;
+  scratch = roles_of(*schema);
+  return scratch->trust == Trust::kNone ? &*scratch : &(known[call.name()] = *scratch);
+}
+
+std::unique_ptr<at::ObserverContext> on_op(const at::RecordFunction& call) {
+  if (!is_checking() || frames.back().ops) return nullptr;
+  Frame& frame = frames.back();
+  std::optional<Roles> scratch;
+  const Roles* roles = roles_for(call, scratch);
+  auto inputs = call.inputs();
+  std::vector<const void*> written;
+  if (roles &&
+      inputs.size() >= roles->arguments) {  // A boxed call shows its whole stack.
+    inputs = inputs.slice(inputs.size() - roles->arguments);
+    roles->each_target(inputs, [&](const at::Tensor& t, Effect) {
+      written.push_back(t.unsafeGetTensorImpl());
+    });
+  }
+  for (const c10::IValue& input : inputs) {
+    each_tensor(input, [&](const at::Tensor& t) {
+      if (!std::ranges::count(written, t.unsafeGetTensorImpl()))
+        note_read(frame, t, roles && roles->is_view);
+    });
+  }
+  if (!roles || roles->trust != Trust::kTorch || roles->is_view) return nullptr;
+  ++frame.ops;
+  struct Counted : at::ObserverContext {};
+  return std::make_unique<Counted>();
+}
+
+void after_op(const at::RecordFunction&, at::ObserverContext* counted) {
+  if (counted && is_checking()) frames.back().ops = 0;
+}
+
+void check_reads(Frame& frame, Rerun rerun) {
+  frame.rerun = std::make_shared<Rerun>(std::move(rerun));
+  frame.observer =
+      at::addThreadLocalCallback(at::RecordFunctionCallback(on_op, after_op)
+                                     .needsInputs(true)
+                                     .scopes({at::RecordScope::FUNCTION}));
+}
+
+void pop_frame() {
+  if (frames.back().observer) at::removeCallback(frames.back().observer);
+  frames.pop_back();
+}
+
+// torch does not export this class, so only its type's name can be compared.
+bool is_python_function(const autograd::Node& node) {
+  return std::string_view(typeid(node).name()) == "N5torch8autograd6PyNodeE";
+}
+
+// A Function that has saved nothing may run after the last record has gone.
+void keep_until_backward_ends() {
+  thread_local int kept_for = -1;
+  const int backward = autograd::get_current_graph_task_id();
+  if (backward < 0 || std::exchange(kept_for, backward) == backward) return;
+  const auto count = [](int change) {
+    const Lock lock;
+    count_record(change);
+  };
+  count(+1);
+  const std::shared_ptr<void> held(nullptr, [count](void*) { count(-1); });
+  autograd::Engine::get_default_engine().queue_callback([held] {});
+}
+
+std::unique_ptr<at::ObserverContext> on_backward(const at::RecordFunction& call) {
+  autograd::Node* node = autograd::get_current_node().get();
+  keep_until_backward_ends();
+  if (is_checking()) report(frames.back());  // A backward within a backward.
+  for (const Frame& outer : frames) {  // It must stop before it reaches any parameter.
+    if (outer.node && outer.rerun && outer.rerun->stale &&
+        outer.rerun->stale->is_certain)
+      judge_after(node, outer.rerun);
+  }
+  Frame& frame = frames.emplace_back(Frame{&call, c10::GradMode::is_enabled(), node});
+  if (!node || !is_python_function(*node)) return nullptr;
+  check_reads(frame, {0, call.seqNr(), autograd::get_current_graph_task_id()});
+  for (const c10::IValue& input : call.inputs())
+    if (input.isTensor()) frame.gradients.push_back(storage_of(input.toTensor()));
+  return nullptr;
+}
+
+void after_backward(const at::RecordFunction& call, at::ObserverContext*) {
+  // An interrupt can have left an unpacking frame above it.
+  while (std::ranges::count(frames, &call, &Frame::call)) pop_frame();
+}
+
 }  // namespace
 
-bool is_kept() { return is_on; }
-
-void keep() {
-  const Lock lock;
-  if (is_on.exchange(true)) return;
-  handle = at::addGlobalCallback(at::RecordFunctionCallback(on_backward, after_backward)
-                                     .needsInputs(true)
-                                     .scopes({at::RecordScope::BACKWARD_FUNCTION}));
+// Unlike no_grad, a Function switches forward-mode gradients off as well.
+bool in_function_forward() {
+  const auto& state = c10::AutogradState::get_tls_state();
+  return !state.get_fw_grad_mode() && !state.get_inference_mode();
 }
 
-void forget() {
-  if (!is_on.exchange(false)) return;
-  at::removeCallback(handle);
+bool is_of_interest() { return records && !in_backward(); }
+
+void start_checking() {
+  if (backward_observer) return;
+  backward_observer =
+      at::addGlobalCallback(at::RecordFunctionCallback(on_backward, after_backward)
+                                .needsInputs(true)
+                                .scopes({at::RecordScope::BACKWARD_FUNCTION}));
+}
+
+void count_record(int change) {
+  if (records += change) return;
+  if (backward_observer) at::removeCallback(backward_observer.exchange(0));
   writes.clear();
   reshapes.clear();
-  functions.clear();
 }
 
-void note_function(const at::RecordFunction& forward) {
-  if (!c10::GradMode::is_enabled()) return;
-  keep();
-  const Lock lock;
-  functions[{forward.seqNr(), forward.threadId()}] = now();
-  if (functions.size() > kMostFunctions) functions.erase(functions.begin());
+void note_unpack(int64_t saved_at) {
+  if (is_checking() && frames.back().node && !frames.back().rerun->moment)
+    frames.back().rerun->moment = saved_at;
 }
 
 void note_write(const at::Tensor& t, const Region& region, bool refills, int64_t site) {
-  if (!is_on || !region.bytes) return;
+  if (!records || !region.bytes) return;
   // Backward writes to its gradients and to what it recomputes, as it should. A buffer
   // that it refills or counts on is its own doing from then on.
   if (in_backward() && (is_checking() || !is_parameter(t))) {
@@ -156,8 +256,8 @@ void note_write(const at::Tensor& t, const Region& region, bool refills, int64_t
       writes.erase(storage_of(t));
     return;
   }
-  const Note note{now(), site, region, !refills || t.requires_grad(),
-                  t.requires_grad()};
+  const Note note{site, region, !refills || t.requires_grad(), t.requires_grad()};
+  if (note.is_certain) start_checking();
   auto& notes = writes[storage_of(t)];
   if (notes.size() == kMostNotes) {
     if (!(notes[1].region == notes[0].region))
@@ -170,33 +270,15 @@ void note_write(const at::Tensor& t, const Region& region, bool refills, int64_t
 }
 
 void note_reshape(const at::Tensor& t, int64_t site) {
-  if (!is_on) return;
+  if (!records) return;
   // Sharded training takes a weight away after the forward, and backward gives it back.
   if (in_backward()) return reshapes.erase(t.unsafeGetTensorImpl());
-  reshapes[t.unsafeGetTensorImpl()] = {now(), site, {}, true, t.requires_grad()};
-}
-
-bool is_checking() { return is_on && !frames.empty() && frames.back().rerun; }
-
-void note_read(const at::Tensor& t, bool is_view) {
-  Frame& frame = frames.back();
-  Rerun& rerun = *frame.rerun;
-  if (c10::GradMode::is_enabled() && !frame.records_graph) report(frame);
-  if (rerun.stale && rerun.stale->is_certain) return;
-  const Lock lock;
-  const Note* note = reshapes.find(t.unsafeGetTensorImpl());
-  if (!note || note->tick < rerun.moment)
-    note = is_view ? nullptr : accuser(t, rerun.moment);
-  if (!note || std::ranges::count(frame.gradients, storage_of(t))) return;
-  // A backward may mean to read a buffer as it is now, such as a loss scale. That is a
-  // fault only if it turns out to be recomputing.
-  rerun.stale = {note->site, is_parameter(t), note->is_certain, t.sizes().vec()};
-  if (note->is_differentiable) report(frame);
+  reshapes[t.unsafeGetTensorImpl()] = {site, {}, true, t.requires_grad()};
+  start_checking();
 }
 
 at::Tensor unmistakable(at::Tensor t) {
-  if (!t.defined() || !is_checking() || !accuser(t, frames.back().rerun->moment))
-    return t;
+  if (!t.defined() || !is_checking() || !accuser(t, frames.back())) return t;
   const Unobserved unobserved;
   const Region region = Region::of(t);
   const Region whole(Span{region.span.begin / 16 * 16, region.span.end});
@@ -204,14 +286,12 @@ at::Tensor unmistakable(at::Tensor t) {
   return region.view(bytes.storage(), whole.span.begin, true);
 }
 
-void begin_unpacking(int64_t moment) {
-  frames.push_back({nullptr, false, nullptr, std::make_shared<Rerun>(Rerun{moment})});
-}
+void begin_unpacking(int64_t moment) { check_reads(frames.emplace_back(), {moment}); }
 
 std::optional<StaleRead> end_unpacking() {
   if (frames.empty() || frames.back().call) return {};
-  const auto rerun = std::move(frames.back().rerun);
-  frames.pop_back();
+  const auto rerun = frames.back().rerun;
+  pop_frame();
   return rerun->stale;
 }
 

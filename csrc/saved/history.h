@@ -1,8 +1,10 @@
 // Finds a backward that reads what has changed since its forward.
 //
 // A checkpoint, or any Function that recomputes, reads whatever it closes over as that
-// is then. No hook sees those tensors. So once there is such a forward, every write is
-// noted, and every op that its backward runs is compared with the notes.
+// is then, and no hook sees those tensors. So every write is noted. Once one could
+// matter, an observer of torch's, as the profiler is, hears the ops that run in a
+// Function's backward or in foreign unpack hooks, and compares what they read with the
+// notes.
 #pragma once
 
 #include <ATen/record_function.h>
@@ -20,25 +22,26 @@ struct StaleRead {
 
 // A Function's backward that does forward work, or reads what it should not.
 struct Rerun {
-  int64_t moment = 0, next_node = 0;  // When its forward ended.
-  int backward = -1;                  // The call that it is part of.
+  int64_t moment = 0,
+          next_node = 0;  // When its forward ended. The first may be unknown.
+  int backward = -1;      // The call that it is part of.
   std::optional<StaleRead> stale;
 };
 // Runs Python, which raises if the backward must not go on.
 void judge(const Rerun& rerun);
 
-void keep();  // Start taking notes.
-bool is_kept();
-void forget();
+bool in_function_forward();
+// Whether a write now could be read by a later recomputation.
+bool is_of_interest();
 
-void note_function(const at::RecordFunction& forward);
-// These two need the lock.
+// These need the lock.
+void count_record(int change);
 void note_write(const at::Tensor& t, const Region& region, bool refills, int64_t site);
 void note_reshape(const at::Tensor& t, int64_t site);
+void start_checking();
 
-// Whether this thread's reads are being compared with the notes.
-bool is_checking();
-void note_read(const at::Tensor& t, bool is_view);
+// The running node has asked for a tensor that was saved at this moment.
+void note_unpack(int64_t saved_at);
 // A tensor that is known to be right: itself, or a copy if the notes would accuse it.
 at::Tensor unmistakable(at::Tensor t);
 

@@ -1,7 +1,7 @@
 #include "listener.h"
 
 #include <ATen/ops/equal.h>
-#include <torch/csrc/jit/frontend/function_schema_parser.h>
+#include <torch/library.h>
 
 #include "../ordinary.h"
 #include "history.h"
@@ -12,91 +12,109 @@
 namespace safe_ops::saved::listener {
 namespace {
 
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+
+std::atomic<int64_t> users{0};
+std::atomic<bool> is_careful{
+    false};  // Even a write to what nothing saved gets its site.
+
 // An argument that the running op changes.
 struct Target {
+  Target(const at::Tensor& t, Effect effect)
+      : tensor(t), effect(effect), storage(storage_of(t)) {
+    // A subclass's wrapper has no bytes. The ops on what it wraps are heard in their
+    // turn.
+    if (t.unsafeGetTensorImpl()->is_python_dispatch() || t.is_meta()) storage = nullptr;
+    if (!storage) return;
+    region = Region::of(t);
+    if (effect == Effect::kOut && t.numel() == 0) {  // It may grow to any size.
+      const int64_t end = int64_t(storage->nbytes());
+      region = Region(Span{std::min(region.offset * region.item(), end), end});
+    }
+  }
+
+  std::shared_ptr<Watch> watch() const {
+    return storage && effect != Effect::kReshapes ? Watch::find(storage) : nullptr;
+  }
+
   at::Tensor tensor;
   Effect effect;
   c10::StorageImpl* storage;
   Region region;
-  uint32_t version = 0;
-  bool is_sole = true;  // No other argument is the same tensor.
+  bool is_exempt = false;  // What this very op has saved of it is.
   std::shared_ptr<Tally> tally;
   std::shared_ptr<Write>
       write;  // With `before`, to find out whether it changed a value.
   at::Tensor before;
-
-  bool writes_bytes() const {
-    return storage && effect != Effect::kReshapes && effect != Effect::kRebinds;
-  }
 };
 
-enum class Kind { kTorchOp, kOurOp, kOtherOp, kFunction };
+// One op, from just before its kernel to just after.
+class Scope {
+ public:
+  static inline thread_local Scope* innermost = nullptr;
 
-// What is left to do when an op ends. Most ops have none.
-struct Duties {
-  std::vector<Target> targets;
+  Scope(Trust trust, bool bumps_after)
+      : trust(trust),
+        outer_(std::exchange(innermost, this)),
+        bumps_after_(bumps_after) {}
+  ~Scope();
+
+  void announce();
+  void follow_resizes(bool are_written);
+
+  const Trust trust;
+  c10::SmallVector<Target, 1> targets;
   std::vector<std::shared_ptr<Watch>> to_arm;
-  std::vector<std::shared_ptr<Record>> to_watch;
+
+ private:
+  void set_aside(Target& target, const Writer& writer);
+
+  Scope* const outer_;
+  const bool bumps_after_;
+  std::vector<std::shared_ptr<Record>> to_watch_;
 };
 
-struct Scope {
-  const at::RecordFunction* call;
-  Kind kind;
-  std::unique_ptr<Duties> duties;
-
-  Duties& ensured() { return *(duties ? duties : duties = std::make_unique<Duties>()); }
-};
-
-struct Thread {
-  std::vector<Scope> scopes;
-  // By the address of the name in a schema that is never unregistered.
-  std::unordered_map<const char*, Roles> roles;
-  int guards = 0;
-};
-thread_local Thread this_thread;
-
-int64_t users = 0;
-std::atomic<bool> is_careful{
-    false};  // Even a write to what nothing saved gets its site.
-at::CallbackHandle handle;
-
-uint32_t version_of(const at::Tensor& t) {
-  const c10::VariableVersion& counter = t.unsafeGetTensorImpl()->version_counter();
-  return counter.enabled() ? counter.current_version() : 0;
-}
-
-template <class Visit>
-void each_tensor(const c10::IValue& value, const Visit& visit) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) visit(value.toTensor());
-  } else if (value.isList() && !value.isIntList()) {
-    for (const c10::IValue& item : value.toListRef()) each_tensor(item, visit);
+void Scope::announce() {
+  // What one of torch's ops does to its temporaries is no part of the program's
+  // history.
+  const bool is_inner = outer_ && outer_->trust == Trust::kTorch;
+  bool is_awaited = is_careful && !is_inner && history::is_of_interest();
+  {
+    const Lock lock;
+    for (Target& target : targets) {
+      target.tally = Tally::find(target.tensor);
+      is_awaited |= (target.tally && target.tally->is_awaited()) || target.watch();
+    }
+  }
+  const Writer writer = is_awaited ? find_writer() : Writer{};
+  const Lock lock;
+  for (Target& target : targets) {
+    if (target.tally) target.tally->open(writer);
+    set_aside(target, writer);
+    if (is_inner || !target.storage) continue;
+    if (target.effect == Effect::kReshapes) {
+      history::note_reshape(target.tensor, writer.site);
+    } else {
+      history::note_write(target.tensor, target.region,
+                          target.effect == Effect::kRefills, writer.site);
+    }
   }
 }
 
-Target target_of(const at::Tensor& t, Effect effect) {
-  Target target{t, effect, storage_of(t)};
-  target.version = version_of(target.tensor);
-  // A subclass's wrapper has no bytes. The ops on what it wraps are heard in their
-  // turn.
-  if (t.unsafeGetTensorImpl()->is_python_dispatch() || t.is_meta())
-    target.storage = nullptr;
-  if (!target.storage) return target;
-  target.region = Region::of(t);
-  if (effect == Effect::kOut && t.numel() == 0) {
-    const int64_t end = int64_t(target.storage->nbytes());
-    target.region =
-        Region(Span{std::min(target.region.offset * target.region.item(), end), end});
-  }
-  return target;
-}
-
-void set_aside(Target& target, const Writer& writer) {
-  const auto watch = target.writes_bytes() ? Watch::find(target.storage) : nullptr;
+void Scope::set_aside(Target& target, const Writer& writer) {
+  const auto watch = target.watch();
   // A freed storage holds nothing to lose, and the op is about to fail.
   if (!watch || target.region.span.end > int64_t(target.storage->nbytes())) return;
+  if (target.is_exempt) {
+    if (auto record = watch->take_back(target.tensor)) {
+      record->is_unread = target.effect == Effect::kStatistics;
+      if (!record->is_unread) to_watch_.push_back(std::move(record));
+    }
+  }
   auto write = watch->before_write(target.region, writer, true);
-  if (!write || !watch->is_careful() || writer.is_capturing ||
+  // Another op, such as a collective, may write after it has returned.
+  if (!write || !watch->is_careful() || writer.is_capturing || trust == Trust::kNone ||
       !is_ordinary(target.tensor))
     return;
   const Unobserved unobserved;
@@ -105,250 +123,193 @@ void set_aside(Target& target, const Writer& writer) {
   target.write = std::move(write);
 }
 
-// mark_dirty() moves an input's version once more, after the Function's own ops.
-void excuse_mark_dirty(Thread& thread, const Target& target, const Writer& writer) {
-  for (Scope& scope : thread.scopes) {
-    if (scope.kind != Kind::kFunction || !scope.duties) continue;
-    for (Target& input : scope.duties->targets) {
-      if (input.storage != target.storage || input.tally) continue;
-      if ((input.tally = Tally::find(input.tensor))) input.tally->open(writer);
-    }
-  }
-}
-
-void announce(Thread& thread, std::vector<Target>& targets, bool is_inner) {
-  bool is_awaited = is_careful && history::is_kept() && !is_inner;
-  {
-    const Lock lock;
-    for (const Target& target : targets) {
-      const auto tally = Tally::find(target.tensor);
-      is_awaited |= (tally && tally->is_awaited()) ||
-                    (target.writes_bytes() && Watch::find(target.storage));
-    }
-  }
-  const Writer writer = is_awaited ? find_writer() : Writer{};
-  const Lock lock;
-  for (Target& target : targets) {
-    const at::Tensor& t = target.tensor;
-    if ((target.tally = Tally::find(t))) target.tally->open(writer);
-    if (target.writes_bytes()) excuse_mark_dirty(thread, target, writer);
-    set_aside(target, writer);
-    if (is_inner || !target.storage) continue;
-    if (target.writes_bytes()) {
-      history::note_write(t, target.region, target.effect == Effect::kRefills,
-                          writer.site);
-    } else {
-      history::note_reshape(t, writer.site);
-    }
-  }
-}
-
-void start_op(Thread& thread, const Roles& roles,
-              c10::ArrayRef<const c10::IValue> inputs) {
-  // A boxed call shows its caller's whole stack.
-  if (inputs.size() > roles.arguments)
-    inputs = inputs.slice(inputs.size() - roles.arguments);
-  // What one of torch's ops does to its temporaries is no part of the program's
-  // history.
-  const size_t depth = thread.scopes.size();
-  const bool is_inner = depth > 1 && thread.scopes[depth - 2].kind == Kind::kTorchOp;
-  const bool is_training =
-      roles.training < 0 || size_t(roles.training) >= inputs.size() ||
-      !inputs[roles.training].isBool() || inputs[roles.training].toBool();
-  std::vector<Target> targets;
-  for (const auto& [place, effect] : roles.effects) {
-    if (place >= inputs.size() || (effect == Effect::kStatistics && !is_training))
-      continue;
-    each_tensor(inputs[place], [&, effect = effect](const at::Tensor& t) {
-      if (effect == Effect::kShares) {
-        if (storage_of(t)) Watch::before_escape(storage_of(t));
-        return;
-      }
-      if (effect == Effect::kRebinds && storage_of(t)) {
-        const at::Tensor& other = inputs[1].toTensor();
-        if (storage_of(t) == storage_of(other) && Region::of(t) == Region::of(other))
-          return;
-      }
-      targets.push_back(target_of(t, effect));
-      if (effect == Effect::kStatistics || effect == Effect::kNoise) {
-        targets.back().is_sole = 1 == std::ranges::count_if(inputs, [&](const auto& v) {
-                                   return v.isTensor() && v.toTensor().is_same(t);
-                                 });
-      }
-    });
-  }
-  if (!is_inner && history::is_checking()) {
-    for (const c10::IValue& input : inputs) {
-      each_tensor(input, [&](const at::Tensor& t) {
-        const auto is_it = [&](const Target& target) {
-          return target.tensor.is_same(t);
-        };
-        if (std::ranges::none_of(targets, is_it)) history::note_read(t, roles.is_view);
-      });
-    }
-  }
-  if (targets.empty()) return;
-  // Finding the writer runs Python, whose own ops may move the scopes.
-  Duties& duties = thread.scopes.back().ensured();
-  duties.targets = std::move(targets);
-  announce(thread, duties.targets, is_inner);
-}
-
-std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& call) {
-  Thread& thread = this_thread;
-  const char* name = call.name();
-  auto known = thread.roles.find(name);
-  if (known != thread.roles.end()) {
-    thread.scopes.push_back({&call, *name == 'a' ? Kind::kTorchOp : Kind::kOurOp});
-    if (!known->second.effects.empty() || history::is_checking())
-      start_op(thread, known->second, call.inputs());
-  } else if (const auto schema = call.operator_schema()) {
-    const Roles roles = roles_of(*schema);
-    if (schema->name().starts_with("aten::") ||
-        schema->name().starts_with("safe_ops::")) {
-      thread.roles.emplace(name, roles);
-      return on_start(call);
-    }
-    thread.scopes.push_back({&call, Kind::kOtherOp});
-    start_op(thread, roles, call.inputs());
-  } else if (call.seqNr() >= 0) {  // The forward of a Python Function.
-    thread.scopes.push_back({&call, Kind::kFunction});
-    for (const c10::IValue& input : call.inputs()) {
-      if (input.isTensor() && input.toTensor().defined()) {
-        const at::Tensor& t = input.toTensor();
-        // It may hand them to a kernel that is no op.
-        if (history::is_checking()) history::note_read(t, false);
-        thread.scopes.back().ensured().targets.push_back(
-            {t, Effect::kNothing, storage_of(t)});
-      }
-    }
-  }
-  return nullptr;
-}
-
 bool has_changed(const Target& target) {
   const Unobserved unobserved;
-  const auto bytes = [](const at::Tensor& t) { return t.view(-1).view(at::kByte); };
-  const at::Tensor after = target.region.view(twin_of(target.storage)).contiguous();
+  const auto bytes = [](const at::Tensor& t) {
+    return Region(Span{0, int64_t(t.nbytes())}).view(t.storage());
+  };
+  const at::Tensor after = target.region.view(twin_of(target.storage));
   return !at::equal(bytes(target.before),
                     bytes(after.clone(at::MemoryFormat::Contiguous)));
 }
 
 // An `out` of the wrong shape is resized, and so reaches bytes that were not announced.
-void follow_resize(Target& target, bool is_written) {
-  if (target.effect != Effect::kOut || !target.storage) return;
-  const auto watch = Watch::find(target.storage);
-  const Region region = Region::of(target.tensor);
-  if (!watch || target.region.covers(region)) return;
-  if (is_written) {
-    watch->lose(region, Loss::kNoCopy, {});
-  } else {
-    const Span rest{std::min(region.span.begin, target.region.span.begin),
-                    int64_t(target.storage->nbytes())};
-    watch->before_write(target.region = Region(rest), {}, true);
+void Scope::follow_resizes(bool are_written) {
+  for (Target& target : targets) {
+    const auto watch = target.effect == Effect::kOut ? target.watch() : nullptr;
+    if (!watch) continue;
+    const Region region = Region::of(target.tensor);
+    if (!region.bytes || target.region.covers(region)) continue;
     target.write = nullptr;
+    if (are_written) {
+      watch->lose(region, Loss::kNoCopy, {});
+    } else {
+      target.region =
+          Region(Span{region.span.begin, int64_t(target.storage->nbytes())});
+      watch->before_write(target.region, {}, true);
+    }
   }
 }
 
-void on_end(const at::RecordFunction& call, at::ObserverContext*) {
-  Thread& thread = this_thread;
-  if (thread.scopes.empty() || thread.scopes.back().call != &call) return;
-  const Kind kind = thread.scopes.back().kind;
-  std::unique_ptr<Duties> duties = std::move(thread.scopes.back().duties);
-  thread.scopes.pop_back();
-  if (kind == Kind::kFunction && thread.guards) history::note_function(call);
-  if (!duties) return;
+Scope::~Scope() {
+  innermost = outer_;
+  if (targets.empty() && to_arm.empty()) return;
   const Lock lock;
-  const auto finished = std::move(duties);  // So that it is freed under the lock.
-  for (Target& target : finished->targets)
-    if (target.tally) target.tally->close();
-  for (const auto& watch : finished->to_arm) watch->arm();
-  for (const auto& record : finished->to_watch) record->start_watching();
-  for (Target& target : finished->targets) {
-    follow_resize(target, true);
-    // Another op, such as a collective, may write after it has returned.
-    if (target.write && kind != Kind::kOtherOp)
-      target.write->changes = has_changed(target);
+  // After a Function's forward, mark_dirty() moves the version once more.
+  const int bumps = bumps_after_ + history::in_function_forward();
+  for (Target& target : targets)
+    if (target.tally) target.tally->close(bumps);
+  for (const auto& watch : to_arm) watch->arm();
+  for (const auto& record : to_watch_) record->start_watching();
+  try {
+    if (!std::uncaught_exceptions()) follow_resizes(true);
+    for (Target& target : targets)
+      if (target.write && !std::uncaught_exceptions())
+        target.write->changes = has_changed(target);
+  } catch (const std::exception&) {  // Out of memory. It counts as a change.
   }
+  targets.clear();  // These must be freed under the lock.
+  to_arm.clear();
+  to_watch_.clear();
 }
 
-Target* exempt_target(const at::Tensor& t, Effect effect) {
-  auto& scopes = this_thread.scopes;
-  if (scopes.empty() || !scopes.back().duties) return nullptr;
-  for (Target& target : scopes.back().duties->targets) {
-    if (target.tensor.is_same(t) && target.effect == effect && target.is_sole)
-      return &target;
-  }
-  return nullptr;
+void collect(Scope& scope, const Roles& roles, c10::ArrayRef<c10::IValue> arguments) {
+  const auto count = [&](auto is_counted) {
+    return std::ranges::count_if(arguments, [&](const c10::IValue& value) {
+      return value.isTensor() && value.toTensor().defined() &&
+             is_counted(value.toTensor());
+    });
+  };
+  roles.each_target(arguments, [&](const at::Tensor& t, Effect effect) {
+    if (effect == Effect::kShares) {
+      if (storage_of(t)) Watch::before_escape(storage_of(t));
+      return;
+    }
+    Target& target = scope.targets.emplace_back(t, effect);
+    if (effect != Effect::kStatistics && effect != Effect::kNoise) return;
+    // It has just made a node, and has this tensor in no other role.
+    target.is_exempt = c10::GradMode::is_enabled() &&
+                       count([](auto& other) { return other.requires_grad(); }) > 0 &&
+                       count([&](auto& other) { return other.is_same(t); }) == 1;
+  });
 }
+
+// BackendSelect is below autograd, modes and subclasses, and is passed on every device.
+struct Kernel final : c10::OperatorKernel {
+  Roles roles;
+
+  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    keys =
+        keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
+    if (!users || Unobserved::is_active()) return op.redispatchBoxed(keys, stack);
+    Scope scope(roles.trust, op.hasKernelForDispatchKey(DispatchKey::ADInplaceOrView) &&
+                                 roles.trust == Trust::kTorch);
+    collect(scope, roles, torch::jit::last(*stack, roles.arguments));
+    if (!scope.targets.empty()) scope.announce();
+    op.redispatchBoxed(keys, stack);
+  }
+};
+
+// `tensor.data = other` runs no op but this check, which goes no lower than autograd.
+bool before_rebinding(const at::Tensor& t, const at::Tensor& other) {
+  if (users && storage_of(t) &&
+      !(storage_of(t) == storage_of(other) && Region::of(t) == Region::of(other))) {
+    const int64_t site =
+        is_careful && history::is_of_interest() ? find_writer().site : -1;
+    const Lock lock;
+    history::note_reshape(t, site);
+  }
+  return t.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(other.key_set());
+}
+
+// Never destroyed, since the dispatcher may be gone first at exit.
+auto& registrations = *new std::map<std::string, c10::RegistrationHandleRAII>;
+auto& pending_mutex = *new std::mutex;
+auto& pending = *new std::vector<c10::OperatorName>;
+
+int listen_to_pending(void*) {
+  std::vector<c10::OperatorName> names;
+  {
+    const std::lock_guard lock(pending_mutex);
+    names.swap(pending);
+  }
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : names) {
+    registrations.erase(c10::toString(name));  // It may be back with another schema.
+    const auto op = dispatcher.findSchema(name);
+    if (!op || op->hasKernelForDispatchKey(DispatchKey::BackendSelect)) continue;
+    auto kernel = std::make_unique<Kernel>();
+    kernel->roles = roles_of(op->schema());
+    if (!kernel->roles.is_heard) continue;
+    registrations.emplace(c10::toString(name),
+                          dispatcher.registerImpl(
+                              name, DispatchKey::BackendSelect,
+                              c10::KernelFunction::makeFromBoxedKernel(
+                                  c10::BoxedKernel::makeFromFunctor(std::move(kernel))),
+                              std::nullopt, nullptr, "safe_ops's listener"));
+  }
+  return 0;
+}
+
+// This is called under the dispatcher's lock, so the interpreter is left to finish the
+// job, which it does before its next instruction.
+struct Definitions final : c10::OpRegistrationListener {
+  void onOperatorRegistered(const c10::OperatorHandle& op) override {
+    const std::lock_guard lock(pending_mutex);
+    if (pending.empty() && Py_IsInitialized())
+      Py_AddPendingCall(listen_to_pending, nullptr);
+    pending.push_back(op.operator_name());
+  }
+  void onOperatorDeregistered(const c10::OperatorHandle& op) override {
+    onOperatorRegistered(op);
+  }
+};
 
 }  // namespace
 
-void retain() {
-  if (users++) return;
-  handle = at::addGlobalCallback(at::RecordFunctionCallback(on_start, on_end)
-                                     .needsInputs(true)
-                                     .scopes({at::RecordScope::FUNCTION}));
+void install() {
+  [[maybe_unused]] static const auto* library = [] {
+    // This is told of the ops that exist already, too.
+    new auto(c10::Dispatcher::singleton().addRegistrationListener(
+        std::make_unique<Definitions>()));
+    auto* made = new torch::Library(torch::Library::IMPL, "aten", std::nullopt,
+                                    __FILE__, __LINE__);
+    for (const auto key : {DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA})
+      made->impl("_has_compatible_shallow_copy_type",
+                 torch::dispatch(key, TORCH_FN(before_rebinding)));
+    return made;
+  }();
+  listen_to_pending(nullptr);
+}
+
+void retain(bool careful) {
+  ++users;
+  if (careful) is_careful = true;
 }
 
 void release() {
   if (--users) return;
-  at::removeCallback(handle);
   is_careful = false;
-  history::forget();
 }
 
-void count_guard(int change, const Ledger& ledger) {
-  const Lock lock;
-  this_thread.guards += change;
-  if (ledger.is_careful) is_careful = true;
-  change > 0 ? retain() : release();
-}
-
-void announce_and_bump(const at::Tensor& t) {
-  static const auto& schema =
-      *new auto(torch::jit::parseSchema("custom_op::write(Tensor(a!) x) -> ()"));
-  at::RecordFunction call;
-  const c10::IValue input(t);
-  call.before(schema, c10::ArrayRef(input));
-  if (!t.is_inference()) t.unsafeGetTensorImpl()->bump_version();
-}
-
-bool will_fill(const at::Tensor& t) { return exempt_target(t, Effect::kNoise); }
-
-void admit(const std::shared_ptr<Record>& record, const at::Tensor& t) {
-  auto& scopes = this_thread.scopes;
-  if ((record->is_unread = exempt_target(t, Effect::kStatistics))) return;
-  if (will_fill(t)) return scopes.back().duties->to_watch.push_back(record);
-  record->start_watching();
-  // An op saves its inputs after it has announced its writes, and before it makes them.
-  if (scopes.empty() || !scopes.back().duties || scopes.back().kind == Kind::kFunction)
-    return;
-  for (Target& target : scopes.back().duties->targets) {
-    if (!target.writes_bytes() || target.storage != storage_of(t) ||
-        target.version != version_of(target.tensor))
-      continue;
-    const Writer writer = find_writer();
-    const Lock lock;
-    if (!target.tally && (target.tally = Tally::find(target.tensor)))
-      target.tally->open(writer);
-    if (target.tally) target.tally->blame(writer);
-    set_aside(target, writer);
-  }
+void around_write(const at::Tensor& t, bool is_ours, c10::function_ref<void()> write) {
+  if (!users) return write();
+  Scope scope(is_ours ? Trust::kOurs : Trust::kNone, false);
+  scope.targets.emplace_back(t, Effect::kWrites);
+  scope.announce();
+  write();
 }
 
 bool vouches_for(c10::StorageImpl* storage) {
-  auto& scopes = this_thread.scopes;
-  if (scopes.empty()) return false;
-  // With the GIL held, the caller may be a hook or a mode that runs inside the op.
-  const Kind kind = scopes.back().kind;
-  if (kind != Kind::kOurOp && (kind != Kind::kTorchOp || Lock::holds_gil()))
+  Scope* scope = Scope::innermost;
+  // With the GIL held, the caller is a kernel that somebody has written in Python.
+  if (!scope || scope->trust == Trust::kNone ||
+      (scope->trust == Trust::kTorch && Lock::holds_gil()))
     return false;
   const Lock lock;
-  Duties& duties = scopes.back().ensured();
-  for (Target& target : duties.targets)
-    if (target.storage == storage) follow_resize(target, false);
-  if (auto watch = Watch::find(storage)) duties.to_arm.push_back(std::move(watch));
+  scope->follow_resizes(false);
+  if (auto watch = Watch::find(storage)) scope->to_arm.push_back(std::move(watch));
   return true;
 }
 

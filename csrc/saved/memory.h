@@ -13,6 +13,13 @@ namespace safe_ops::saved {
 
 // This runs inside some other op, whose modes, transforms and observers are not ours.
 class Unobserved {
+ public:
+  Unobserved() { ++depth_; }
+  ~Unobserved() { --depth_; }
+  static bool is_active() { return depth_ > 0; }
+
+ private:
+  static inline thread_local int depth_ = 0;
   at::DisableRecordFunctionGuard unrecorded_;
   c10::InferenceMode normal_{false};
   c10::AutoGradMode no_grad_{false};
@@ -80,7 +87,9 @@ class WeakMap {
     return entries_.try_emplace(key, Weak::reclaim(key), Value{}).first->second.second;
   }
   void erase(Key* key) { entries_.erase(key); }
-  void clear() { entries_.clear(); }
+  void clear() {
+    if (!entries_.empty()) entries_ = {};
+  }
 
  private:
   using Weak = c10::weak_intrusive_ptr<Key>;

@@ -28,7 +28,7 @@ Held hold(const at::Tensor& t, const std::shared_ptr<Ledger>& ledger, Purpose pu
   // A frozen parameter requires no gradient, and shows only by its class.
   if (record->is_leaf && !record->is_parameter && t.is_floating_point())
     record->is_parameter = is_parameter_object(t);
-  listener::admit(record, t);
+  record->start_watching();
   return record;
 }
 
@@ -133,7 +133,9 @@ PYBIND11_MODULE(safe_ops_saved, module) {
   module.def("connect", [](py::object locate) { locate_writer = std::move(locate); });
   module.def("count_guard", [](int change, const Ledger& ledger, py::object judge) {
     judge_rerun = std::move(judge);
-    listener::count_guard(change, ledger);
+    listener::install();
+    const Lock lock;
+    change > 0 ? listener::retain(ledger.is_careful) : listener::release();
   });
   module.def("intercept", [](py::handle method, bool bumps) {
     escapes::intercept(method.ptr(), bumps);
@@ -155,15 +157,18 @@ PYBIND11_MODULE(safe_ops_saved, module) {
   module.def("witness", [](const at::Tensor& t, const std::shared_ptr<Ledger>& ledger) {
     return hold(t, ledger, Purpose::kWitness);
   });
-  module.def("announce_and_bump", listener::announce_and_bump);
-  module.def("will_fill", listener::will_fill);
+  module.def("announce_and_bump", [](const at::Tensor& t) {
+    listener::around_write(t, false, [&] {
+      if (!t.is_inference()) t.unsafeGetTensorImpl()->bump_version();
+    });
+  });
+  module.attr("around_write") = uintptr_t(&listener::around_write);
   // What a guard reads in order to compare must not pass for a recomputation's read.
   module.def("unheard", [](const py::function& function, const py::args& arguments) {
     const at::DisableRecordFunctionGuard unheard;
     return function(*arguments);
   });
   module.def("quick_hooks", quick_hooks);
-  module.def("keep_history", history::keep);
   module.def("begin_unpacking", history::begin_unpacking);
   module.def("end_unpacking", history::end_unpacking);
 

@@ -19,6 +19,7 @@ Record::Record(const at::Tensor& t, std::shared_ptr<Ledger> ledger, Purpose purp
     : region(storage_of(t) ? Region::of(t) : Region()),
       requires_grad(t.requires_grad()),
       purpose_(purpose),
+      tensor_(t.unsafeGetTensorImpl()),
       ledger_(std::move(ledger)),
       storage_(t.unsafeGetTensorImpl()->unsafe_storage().getWeakStorageImpl()) {
   const at::TensorBase& base = t.is_view() ? t._base() : t;
@@ -33,7 +34,8 @@ Record::Record(const at::Tensor& t, std::shared_ptr<Ledger> ledger, Purpose purp
   gaps_ = tally_->gaps();
   bump_ = tally_->next_bump();
   version_ = tally_->counter.current_version();
-  listener::retain();
+  listener::retain(ledger_->is_careful);
+  history::count_record(+1);
 }
 
 Record::~Record() {
@@ -42,6 +44,7 @@ Record::~Record() {
   since_.reset();
   watch_.reset();
   tally_.reset();
+  history::count_record(-1);
   listener::release();
 }
 
@@ -64,6 +67,7 @@ at::Tensor Record::live() const {
 
 at::Tensor Record::untouched() {
   const Lock lock;
+  history::note_unpack(saved_at);
   if (is_unread) return live();
   if (copy_ || loss() != Loss::kNone || (slot_ >= 0 && watch_->has_patches_for(*this)))
     return {};
@@ -76,6 +80,7 @@ at::Tensor Record::untouched() {
 
 at::Tensor Record::copy() {
   const Lock lock;
+  history::note_unpack(saved_at);
   if (copy_) return copy_.for_this_stream();
   return slot_ >= 0 ? watch_->rebuild(*this) : at::Tensor();
 }

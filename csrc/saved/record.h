@@ -1,6 +1,8 @@
 // One saved tensor.
 #pragma once
 
+#include <ATen/SequenceNumber.h>
+
 #include <map>
 
 #include "memory.h"
@@ -37,7 +39,7 @@ struct Culprit {
       false;  // Otherwise memory was handed out there, to be written or not.
 };
 
-class Record {
+class Record : public std::enable_shared_from_this<Record> {
  public:
   // Whether this tensor's storage can be watched. Any versioned one can be witnessed.
   static bool can_watch(const at::Tensor& t);
@@ -72,6 +74,8 @@ class Record {
   bool is_unexplained(bool excused = false);
 
   const Purpose purpose_;
+  const void* const tensor_;  // With next_node_, this tells which op has saved it.
+  const uint64_t next_node_ = at::sequence_number::peek();
   const std::shared_ptr<Ledger> ledger_;
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
   c10::Storage kept_;

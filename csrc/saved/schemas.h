@@ -14,18 +14,41 @@ enum class Effect {
   kRefills,     // It copies into it, and so may well leave the values as they were.
   kOut,         // It may resize it first.
   kReshapes,    // It changes the tensor's sizes, strides or storage, and no byte.
-  kRebinds,     // The same, unless it already is the second argument.
   kShares,      // It makes the storage copy-on-write.
   kStatistics,  // Batch norm saves and updates them in training, and never reads them
                 // back.
   kNoise,       // RReLU saves it blank and then fills it. Backward needs it as filled.
 };
 
+// Whether an op's kernel is known to write only what its schema declares.
+enum class Trust { kNone, kTorch, kOurs };
+
+template <class Visit>
+void each_tensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList() && !value.isIntList()) {
+    for (const c10::IValue& item : value.toListRef()) each_tensor(item, visit);
+  }
+}
+
 struct Roles {
   std::vector<std::pair<size_t, Effect>> effects;
   size_t arguments = 0;
   int training = -1;  // The argument that must be true for kStatistics.
-  bool is_view = false;
+  Trust trust = Trust::kNone;
+  bool is_view = false, is_heard = false;
+
+  // Calls visit(tensor, effect) for each tensor that this call changes.
+  template <class Values, class Visit>
+  void each_target(const Values& values, const Visit& visit) const {
+    for (const auto& [place, effect] : effects) {
+      if (effect == Effect::kStatistics && training >= 0 && !values[training].toBool())
+        continue;
+      each_tensor(values[place],
+                  [&, effect = effect](const at::Tensor& t) { visit(t, effect); });
+    }
+  }
 };
 
 struct Unsaid {
@@ -49,8 +72,6 @@ constexpr Unsaid kUnsaid[] = {
 #undef SAFE_OPS_STATISTICS
     {"aten::rrelu_with_noise", "noise", Effect::kNoise},
     {"aten::rrelu_with_noise_", "noise", Effect::kNoise},
-    // `tensor.data = other` runs no op but this check.
-    {"aten::_has_compatible_shallow_copy_type", "self", Effect::kRebinds},
     {"aten::_lazy_clone", "self", Effect::kShares},
     {"aten::requires_grad_", "self", Effect::kNothing},
     {"aten::detach_", "self", Effect::kNothing},
@@ -62,6 +83,27 @@ constexpr Unsaid kUnsaid[] = {
     {"aten::split_with_sizes_copy", "out", Effect::kRefills},
     {"fsdp::copy_", "tensor", Effect::kRefills},
     {"fsdp::split_with_sizes_copy", "out", Effect::kRefills},
+};
+
+// These ask for writable pointers to what they only read, so they are heard as well.
+constexpr std::string_view kReaders[] = {
+    "aten::mkldnn_rnn_layer",
+    "aten::mkldnn_rnn_layer_backward",
+    "aten::_cudnn_rnn",
+    "aten::_cudnn_rnn_backward",
+    "aten::miopen_rnn",
+    "aten::miopen_rnn_backward",
+    "aten::cudnn_batch_norm_backward",
+    "aten::_scaled_dot_product_flash_attention",
+    "aten::_scaled_dot_product_flash_attention_backward",
+    "aten::_scaled_dot_product_efficient_attention",
+    "aten::_scaled_dot_product_efficient_attention_backward",
+    "aten::_scaled_dot_product_cudnn_attention",
+    "aten::_scaled_dot_product_cudnn_attention_backward",
+    "aten::_flash_attention_forward",
+    "aten::_flash_attention_backward",
+    "aten::_efficient_attention_forward",
+    "aten::_efficient_attention_backward",
 };
 
 inline Roles roles_of(const c10::FunctionSchema& schema) {
@@ -84,12 +126,18 @@ inline Roles roles_of(const c10::FunctionSchema& schema) {
     for (const Unsaid& row : kUnsaid)
       if (row.op == name && row.argument == argument.name()) effect = row.effect;
     if (effect != Effect::kNothing) roles.effects.emplace_back(i, effect);
-    if (argument.name() == "training" || argument.name() == "use_input_stats")
+    if (argument.type() == c10::BoolType::get() &&
+        (argument.name() == "training" || argument.name() == "use_input_stats"))
       roles.training = int(i);
   }
   // The collectives declare nothing, and keep only to the custom of the underscore.
-  if (roles.effects.empty() && !name.starts_with("aten::") && name.ends_with("_"))
+  if (roles.effects.empty() && roles.arguments && !name.starts_with("aten::") &&
+      name.ends_with("_"))
     roles.effects.emplace_back(0, Effect::kRefills);
+  if (name.starts_with("aten::")) roles.trust = Trust::kTorch;
+  if (name.starts_with("safe_ops::")) roles.trust = Trust::kOurs;
+  roles.is_heard = !roles.effects.empty() || roles.trust == Trust::kOurs ||
+                   std::ranges::count(kReaders, name);
   return roles;
 }
 

@@ -40,7 +40,9 @@ class Tally : public std::enable_shared_from_this<Tally> {
   int64_t gaps(bool excused = false) {
     const uint32_t version = counter.current_version();
     if (version == seen_) return gaps_;
-    if (!running_ && !excused && int32_t(version - seen_) > 0) ++gaps_;
+    const int32_t moves = int32_t(version - seen_);
+    if (!running_ && !excused && moves > expected_) ++gaps_;
+    expected_ = std::max(expected_ - std::max(moves, 0), 0);
     seen_ = version;
     next_.reset();
     return gaps_;
@@ -61,9 +63,10 @@ class Tally : public std::enable_shared_from_this<Tally> {
     ++running_;
     gaps();
   }
-  void close() {
+  void close(int bumps_to_come) {
     gaps();
     --running_;
+    expected_ = bumps_to_come;
   }
 
   const c10::VariableVersion counter;
@@ -82,6 +85,7 @@ class Tally : public std::enable_shared_from_this<Tally> {
   }
 
   uint32_t seen_;
+  int32_t expected_ = 0;
   int64_t running_ = 0, gaps_ = 0;
   std::shared_ptr<Bump> next_;
 };

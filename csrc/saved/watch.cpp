@@ -2,9 +2,11 @@
 
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <ranges>
+
 #include "../ordinary.h"
 #include "escapes.h"
-#include "listener.h"
+#include "history.h"
 #include "lock.h"
 
 namespace safe_ops::saved {
@@ -128,6 +130,18 @@ void Watch::drop(Record& record) {
   kept_ = {};
 }
 
+std::shared_ptr<Record> Watch::take_back(const at::Tensor& t) {
+  for (Record* record : records_ | std::views::reverse | std::views::take(kFew)) {
+    if (record->tensor_ != t.unsafeGetTensorImpl() ||
+        record->next_node_ != at::sequence_number::peek())
+      continue;
+    drop(*record);
+    record->since_.reset();
+    return record->weak_from_this().lock();
+  }
+  return nullptr;
+}
+
 void Watch::arm() {
   if (!records_.empty() && !is_sealed_) is_armed_ = escapes::arm(storage(), is_armed_);
 }
@@ -228,6 +242,7 @@ void Watch::set_aside(Write& write, const Writer& writer) {
     has_patches |= has_patches_for(*record);
   }
   if (hits.empty()) return;
+  history::start_checking();
   if (!has_patches && !is_small_beside(bytes, span))
     return copy_whole(hits, write, writer);
   for (Record* record : hits) record->is_unexplained(writer.bumps_first);
@@ -267,6 +282,7 @@ void Watch::copy_whole(const std::vector<Record*>& hits, const Write& write,
 }
 
 void Watch::patch(Write& write) {
+  history::start_checking();
   patched_bytes_ += write.region.bytes;
   const bool seals = patched_bytes_ > extent_.size() || !write.is_declared;
   write.patched = seals ? Region(extent_) : write.region;

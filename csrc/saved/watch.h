@@ -30,6 +30,8 @@ class Watch : public std::enable_shared_from_this<Watch> {
   explicit Watch(const c10::weak_intrusive_ptr<c10::StorageImpl>& storage);
   ~Watch();
   void drop(Record& record);
+  // Stops watching the record that the running op has made of this tensor, if any.
+  std::shared_ptr<Record> take_back(const at::Tensor& t);
 
   // The link that stands for this write, or null if an earlier one does.
   std::shared_ptr<Write> before_write(const Region& region, const Writer& writer,

@@ -138,9 +138,7 @@ class Region:
 
     def __init__(self, module: Any) -> None:
         self._watcher, self.has_recomputed = module, False
-        if module:
-            module.keep_history()
-        else:
+        if not module:
             _date_writes()
         self._started = self._ended = watcher.now(module)
         self._next_node = internals.next_sequence_number()

@@ -1,4 +1,4 @@
-"""The saved tensors that stock's own ops write to, for when there is no watcher to tell.
+"""The saved tensors that stock's own ops write to, among those that were copied when saved.
 
 The watcher has the same table by op and argument, in csrc/saved/schemas.h.
 """
@@ -30,7 +30,7 @@ def _holds(packed: Any, record: Snapshot) -> bool:
 
 def is_exempt(record: Snapshot) -> bool | None:
     """Whether the running node is unpacking one of these. None if that cannot be told."""
-    if record.witness or record.requires_grad or record.is_parameter:
+    if record.requires_grad or record.is_parameter:
         return False
     # Statistics are a vector. The noise is the op's own, and so has died with the call.
     is_internal = record.base() is None and not record.version_moved()

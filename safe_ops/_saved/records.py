@@ -72,7 +72,7 @@ class Snapshot:
         self.is_parameter = base.is_leaf and (
             base.requires_grad or isinstance(base, torch.nn.Parameter)
         )
-        self.is_unread = bool(self.witness and (self.witness.is_unread or module.will_fill(tensor)))
+        self.is_unread = False  # Only its node can tell: see exemptions.py.
         self.producer = self.witness.producer if self.witness else -1
         if not self.witness and not base.is_leaf and Snapshot.nodes_seen < self.MOST_NODES:
             Snapshot.nodes_seen += 1

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import _build
 from .. import _torch_internals as internals
-from .._kernels import backends
+from .._kernels import backends, native
 from . import sites
 
 _ticks = itertools.count(1)
@@ -20,6 +20,7 @@ def load() -> Any:
     if not hasattr(module, "is_connected"):  # Two threads can get here at once.
         module.is_connected = True
         module.connect(sites.locate_writer)
+        native.load_cpu().set_write_listener(module.around_write)
         internals.route_custom_op_bumps(module.announce_and_bump)
         os.register_at_fork(
             before=module.before_fork,

@@ -17,6 +17,23 @@ from .programs import Product, Replay
 each_guard = pytest.mark.parametrize(
     "guard", [lambda: protect(parameters="allow"), diagnose], ids=["protect", "diagnose"]
 )
+
+
+class Forgetful(Replay):
+    """Saves nothing, so that no hook hears of it."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function, ctx.x = function, x
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            x = ctx.x.detach().requires_grad_()
+            return None, *torch.autograd.grad(ctx.function(x), x, grad)
+
+
 RECOMPUTERS = {
     "checkpoint": lambda f, x: checkpoint(f, x, use_reentrant=False),
     "reentrant": lambda f, x: checkpoint(f, x, use_reentrant=True),
@@ -80,6 +97,20 @@ def test_tensor_that_moves_while_foreign_hooks_hold_it(extension, change):
     for guard in (protect, diagnose):
         with pytest.raises(InplaceError):
             guard(program)(True)
+
+
+@pytest.mark.parametrize("is_stepped", [False, True])
+def test_function_that_recomputes_from_nothing_that_it_saved(extension, is_stepped):
+    inner, outer, x = nn.Linear(3, 3), nn.Linear(3, 3), torch.randn(2, 3, requires_grad=True)
+    wanted = torch.autograd.grad(outer(inner(x)).exp().sum(), x)
+    with protect(parameters="allow"):
+        loss = outer(Forgetful.apply(inner, x)).exp().sum()
+        if not is_stepped:
+            return assert_same(torch.autograd.grad(loss, x), wanted)
+        with torch.no_grad():
+            torch._foreach_add_([inner.weight, outer.weight], 1)
+        with pytest.raises(InplaceError, match="recomputes"):
+            loss.backward()
 
 
 @each_recomputer
