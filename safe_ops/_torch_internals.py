@@ -128,12 +128,6 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def storage_users(tensor: Tensor) -> int:
-    """How many tensors share this one's storage, itself included."""
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) - 1
-
-
 def pointer_methods() -> list[Any]:
     """The built-ins through which Python gets at memory with no op, before torch 2.13."""
     tensor, storage = torch._C.TensorBase, torch._C.StorageBase

@@ -1,12 +1,17 @@
-"""torch's private names: all in one module, and each still where that module expects."""
+"""torch's private names: all in one module, and each still doing what that module expects."""
 
 import ast
 import functools
 import re
+import sys
+import traceback
 from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from safe_ops import _torch_internals as internals
 
@@ -22,38 +27,260 @@ DOTTED = sorted(
 )
 
 
-def _owners():
-    """Objects on which _torch_internals.py looks up the rest of its private names."""
-    x = torch.ones(2, 2, requires_grad=True)
-    op = torch.ops.aten.relu.default
-    norm = torch.nn.functional.batch_norm(x, None, None, training=True).grad_fn
-    library = torch.library.Library("aten", "IMPL")
-    nodes = x.exp().grad_fn, norm
-    torch_c = torch._C._autograd, torch._C._dynamo.eval_frame
-    return [x, x.untyped_storage(), op, library, torch.nn.ReLU(), *nodes, *torch_c]
-
-
 @pytest.mark.parametrize("name", DOTTED)
 def test_dotted_name_has_not_moved(name):
     root, *path = name.split(".")
     functools.reduce(getattr, path, getattr(internals, root))
 
 
-@pytest.mark.parametrize(
-    "name",
-    sorted(
-        set(re.findall(r'[."](_[a-zA-Z]\w+)', SOURCE.read_text()))
-        - {part for name in DOTTED for part in name.split(".")}
-        - {"_python_dispatch", "_functorch", "_library", *internals.ADAPTIVE_AVERAGE_POOLS}
-    ),
-)
-def test_attribute_has_not_moved(name):
-    assert any(hasattr(owner, name) for owner in _owners())
+def test_every_function_has_its_behaviour_tested():
+    tested = set(re.findall(r"internals\.(\w+)", Path(__file__).read_text()))
+    defined = {node.name for node in TREE.body if isinstance(node, ast.FunctionDef)}
+    assert defined - tested == set()
 
 
-@pytest.mark.parametrize("path", internals.EARLY_BUMPERS)
-def test_source_file_has_not_moved(path):
-    assert (Path(torch.__file__).parent / path).exists()
+def within(context, probe):
+    """The probe's answer outside the context and inside it."""
+    outside = probe()
+    with context:
+        return outside, probe()
+
+
+class Recorder(internals.DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen.append(func)
+        return func(*args, **kwargs or {})
+
+
+def test_probes_of_transforms_and_tracers():
+    x, seen = torch.ones(2), []
+
+    def probe(t):
+        with internals.outside_transforms():
+            seen.append(torch.ones(1).tolist())
+        seen.extend([internals.is_transforming(), internals.is_wrapper(t)])
+        return t.sum()
+
+    probe(x), torch.func.grad(probe)(x)
+    assert seen == [[1], False, False, [1], True, True]
+    assert within(forward_ad.dual_level(), internals.in_dual_level) == (False, True)
+    assert within(FakeTensorMode(), internals.in_tracing_mode) == (False, True)
+    assert within(Recorder(), internals.in_tracing_mode) == (False, False)
+    assert within(Recorder(), internals.in_dispatch_mode) == (False, True)
+    assert internals.has_python_dispatch(FakeTensorMode().from_tensor(x))
+    assert not internals.has_python_dispatch(x)
+    assert internals.cxx11_abi() == torch.compiled_with_cxx11_abi()
+
+
+def test_dispatch_modes_are_hidden_from_and_left_in_any_order():
+    x, lower, upper = torch.ones(2), Recorder(), Recorder()
+    lower.__enter__()
+    with upper:
+        with internals.outside_dispatch_modes(x):
+            x.sin()
+        internals.leave_dispatch_mode(lower)
+        x.cos()
+    assert (lower.seen, upper.seen) == ([], [torch.ops.aten.cos.default])
+    assert not internals.in_dispatch_mode()
+
+
+def test_versions_below_a_dispatch_mode():
+    x, op = torch.ones(2), torch.ops.aten._foreach_add_.Scalar
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        alias = internals.alias_in_dispatch_mode(x)
+        with internals.inner_version_bumps(op):
+            op([x], 1)
+    assert internals.version_of(alias) == 1
+    internals.version_bumper()([x])
+    assert internals.version_of(x) == 2
+    assert list(internals.arguments_of(op)) == [("self", True), ("scalar", False)]
+
+
+def test_views_and_storages():
+    x = torch.ones(4, requires_grad=True) * 1
+    view = x[1:][1:]
+    assert internals.base_of(view) is x and internals.base_of(x) is x
+    assert internals.storage_id(view) == internals.storage_id(x) != internals.storage_id(x * 1)
+    assert [internals.is_restricted_view(t) for t in (view, x.chunk(2)[0])] == [False, True]
+    internals.assert_on_device(torch.tensor(True), "quiet")
+    with pytest.raises(RuntimeError, match="loud"):
+        internals.assert_on_device(torch.tensor(False), "loud")
+    assert {"numpy", "data_ptr", "_to_dlpack"} <= {m.__name__ for m in internals.pointer_methods()}
+
+
+def test_slots_of_a_node():
+    x = torch.ones(2, 2, requires_grad=True)
+    y = x.exp()
+    assert internals.slot_names(type(y.grad_fn)) == {"result"}
+    assert internals.slots(y.grad_fn, "result")[0].data.tolist() == y.tolist()
+    internals.unpack_slots(y.grad_fn, "result")
+    y.detach().neg_()
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        internals.unpack_slots(y.grad_fn, "result")
+    for training in (False, True):
+        node = torch.batch_norm(
+            x, None, None, *torch.ones(2, 2), training, 0.1, 1e-5, False
+        ).grad_fn
+        assert type(node) is internals.node_type("NativeBatchNormBackward0")
+        assert internals.is_in_training(node) == training and internals.inner_node(node) is node
+    inner = internals.inner_node(internals.base_of(x.clone()[0].exp_()).grad_fn)
+    assert inner.name() == "ExpBackward0" if inner else torch.__version__ < (2, 13)
+
+
+def test_what_a_backward_knows_of_itself():
+    seen = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            internals.after_backward(lambda: seen.append("end"))
+            codes = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe())]
+            seen.extend([internals.running_node(), internals.engine_call_code() in codes])
+            numbers.append(internals.running_backward())
+            return grad
+
+    numbers, first = [], internals.next_sequence_number()
+    y = Probe.apply(torch.ones((), requires_grad=True))
+    y.backward(), y.backward()
+    assert seen == [y.grad_fn, True, "end"] * 2 and internals.running_backward() == -1
+    assert numbers[1] == numbers[0] + 1
+    assert internals.sequence_number(y.grad_fn) == first == internals.next_sequence_number() - 1
+    assert internals.function_of(y.grad_fn) is Probe and internals.is_function_node(y.grad_fn)
+    assert not internals.is_function_node(y.exp().grad_fn)
+
+
+def test_hook_stack_is_reached_through_the_names_that_are_routed():
+    calls, pair = [], (torch.clone, torch.detach)
+    with torch.autograd.graph.saved_tensors_hooks(*pair):
+        assert internals.top_hooks() == pair
+    disabled = torch.autograd.graph.disable_saved_tensors_hooks
+    assert within(disabled("no"), internals.hooks_are_allowed) == (True, False)
+    names = internals.HookStack._fields
+    internals.route_hook_stack(
+        internals.HookStack(*(lambda *_, n=n: calls.append(n) for n in names))
+    )
+    try:
+        with torch.autograd.graph.save_on_cpu(), disabled("no"):
+            assert internals.top_hooks() is None
+    finally:
+        internals.route_hook_stack()
+    assert calls == ["push", "disable", "enable", "pop"]
+
+
+def test_checkpoint_saves_its_inputs_from_code_that_is_known():
+    callers = []
+
+    def pack(tensor):
+        callers.append(internals.may_start_recomputation(sys._getframe(1).f_code))
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda _: None):
+        x = torch.ones(2, requires_grad=True)
+        x.sin(), checkpoint(torch.neg, x, use_reentrant=True)
+    assert callers == [False, True]
+
+
+def test_custom_op_moves_versions_through_the_name_that_is_routed(monkeypatch):
+    module, bumped, x = torch._library.custom_ops, [], torch.ones(2)
+    monkeypatch.setattr(module, "increment_version", module.increment_version)
+    internals.route_custom_op_bumps(bumped.append)
+    define = torch.library.custom_op
+    define("internals::op", lambda x: None, mutates_args=["x"], schema="(Tensor(a!)[] x) -> ()")(
+        [x]
+    )
+    assert [t is x for t in bumped] == [True] and internals.version_of(x) == 0
+
+
+def test_override_reaches_stock_and_is_undone():
+    op, x = torch.ops.aten.sinh.default, torch.zeros(1, requires_grad=True)
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(
+        op,
+        lambda keys, t: internals.redispatch_to_stock(op, keys, t) * 3,
+        "AutogradCPU",
+        with_keyset=True,
+    )
+    slopes = [torch.autograd.grad(x.sinh(), x)[0].item()]
+    op._get_dispatch(torch.DispatchKey.AutogradCPU)
+    internals.destroy_library(library)
+    internals.forget_dispatch(op)
+    assert [*slopes, torch.autograd.grad(x.sinh(), x)[0].item()] == [3, 1]
+    assert not op._dispatch_cache
+
+
+def test_tables_of_a_module():
+    inner, calls = torch.nn.BatchNorm1d(2), []
+    outer = torch.nn.Sequential(inner)
+    parameters, buffers = internals.state_tables(inner)
+    assert parameters["weight"] is inner.weight and buffers["running_var"] is inner.running_var
+    internals.set_children_table(outer, {**internals.children_table(outer), "1": inner})
+    assert list(outer) == [inner, inner]
+
+    def hook(*_):
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        call = next(frame for frame in frames if frame.f_code is internals.module_call_code())
+        calls.append(call.f_locals["args"][0].shape)
+
+    inner.register_forward_hook(hook)
+    inner(torch.ones(3, 2))
+    internals.drop_forward_hooks(inner)
+    inner(torch.ones(4, 2))
+    assert calls == [(3, 2)]
+
+
+@pytest.mark.slow
+def test_compiler_is_kept_out_reset_and_recognised():
+    seen = []
+
+    def plain(x):
+        seen.append(torch.compiler.is_dynamo_compiling())
+        return x + 1
+
+    @internals.never_compiled
+    def callback(x):
+        return plain(x)
+
+    x, graphs = torch.ones(2, requires_grad=True), []
+    compiled = torch.compile(plain, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled(x), compiled(x), internals.forget_compiled_code(), compiled(x)
+    with internals.running_eagerly():
+        compiled(x)
+    torch._dynamo.optimize("eager")(lambda t: torch._dynamo.disable(callback, recursive=False)(t))(
+        x
+    )
+    assert len(graphs) == 2 and seen == [True, True, True, False, False]
+
+    def backend(graph, inputs):
+        def run(*arguments):
+            frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+            runner = internals.compiled_graph_globals()
+            seen[:] = any(frame.f_globals is runner for frame in frames), internals.version_of(y)
+            return graph(*arguments)
+
+        return torch._functorch.aot_autograd.make_boxed_func(run)
+
+    from torch._dynamo.backends.common import aot_autograd
+
+    y = torch.ones(2)
+    torch.compile(
+        lambda t: t.mul_(2),
+        backend=aot_autograd(fw_compiler=backend, keep_inference_input_mutations=True),
+    )(y)
+    assert seen == [True, 1]
+
+    class Exported(torch.nn.Module):
+        def forward(self, t):
+            return t + internals.is_exporting()
+
+    assert torch.export.export(Exported(), (y,)).module()(y).tolist() == [3, 3]
+    assert not internals.is_exporting()
 
 
 def test_no_other_module_uses_a_private_name_of_torch():

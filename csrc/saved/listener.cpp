@@ -15,7 +15,7 @@ namespace {
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 
-std::atomic<int64_t> users{0};
+std::atomic<int64_t> users{0};  // Records.
 std::atomic<bool> is_careful{
     false};  // Even a write to what nothing saved gets its site.
 
@@ -72,6 +72,7 @@ class Scope {
 
   Scope* const outer_;
   const bool bumps_after_;
+  bool has_duties_ = false;
   std::vector<std::shared_ptr<Record>> to_watch_;
 };
 
@@ -80,18 +81,21 @@ void Scope::announce() {
   // history.
   const bool is_inner = outer_ && outer_->trust == Trust::kTorch;
   bool is_awaited = is_careful && !is_inner && history::is_of_interest();
-  {
-    const Lock lock;
-    for (Target& target : targets) {
-      target.tally = Tally::find(target.tensor);
-      is_awaited |= (target.tally && target.tally->is_awaited()) || target.watch();
-    }
+  std::optional<Lock> lock(std::in_place);
+  for (Target& target : targets) {
+    target.tally = Tally::find(target.tensor);
+    is_awaited |= (target.tally && target.tally->is_awaited()) || target.watch();
+    has_duties_ |= target.tally || target.watch();
   }
-  const Writer writer = is_awaited ? find_writer() : Writer{};
-  const Lock lock;
+  Writer writer;
+  if (is_awaited) {
+    lock.reset();
+    writer = find_writer();
+    lock.emplace();
+  }
   for (Target& target : targets) {
     if (target.tally) target.tally->open(writer);
-    set_aside(target, writer);
+    if (has_duties_) set_aside(target, writer);
     if (is_inner || !target.storage) continue;
     if (target.effect == Effect::kReshapes) {
       history::note_reshape(target.tensor, writer.site);
@@ -153,7 +157,7 @@ void Scope::follow_resizes(bool are_written) {
 
 Scope::~Scope() {
   innermost = outer_;
-  if (targets.empty() && to_arm.empty()) return;
+  if (!has_duties_ && to_arm.empty()) return;
   const Lock lock;
   // After a Function's forward, mark_dirty() moves the version once more.
   const int bumps = bumps_after_ + history::in_function_forward();
@@ -194,6 +198,19 @@ void collect(Scope& scope, const Roles& roles, c10::ArrayRef<c10::IValue> argume
   });
 }
 
+// Most writes fill a result that another op has just allocated, and that nothing knows
+// of.
+bool writes_only_a_temporary(const Roles& roles, c10::ArrayRef<c10::IValue> arguments) {
+  if (roles.effects.size() != 1 || !arguments[roles.effects[0].first].isTensor())
+    return false;
+  const at::Tensor& t = arguments[roles.effects[0].first].toTensor();
+  const c10::StorageImpl* storage = t.defined() ? storage_of(t) : nullptr;
+  return storage && roles.effects[0].second != Effect::kOut &&
+         !t.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() &&
+         t.storage().use_count() == 1 &&
+         t.storage().getWeakStorageImpl().weak_use_count() == 2;
+}
+
 // BackendSelect is below autograd, modes and subclasses, and is passed on every device.
 struct Kernel final : c10::OperatorKernel {
   Roles roles;
@@ -202,10 +219,12 @@ struct Kernel final : c10::OperatorKernel {
                   torch::jit::Stack* stack) {
     keys =
         keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
-    if (!users || Unobserved::is_active()) return op.redispatchBoxed(keys, stack);
+    const auto arguments = torch::jit::last(*stack, roles.arguments);
+    if (!users || writes_only_a_temporary(roles, arguments) || Unobserved::is_active())
+      return op.redispatchBoxed(keys, stack);
     Scope scope(roles.trust, op.hasKernelForDispatchKey(DispatchKey::ADInplaceOrView) &&
                                  roles.trust == Trust::kTorch);
-    collect(scope, roles, torch::jit::last(*stack, roles.arguments));
+    collect(scope, roles, arguments);
     if (!scope.targets.empty()) scope.announce();
     op.redispatchBoxed(keys, stack);
   }

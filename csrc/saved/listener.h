@@ -11,7 +11,7 @@ namespace safe_ops::saved::listener {
 // Calling it again catches up with ops that another thread has defined.
 void install();
 
-// It passes each op straight on unless there is a guard or a record. These need the
+// It passes each op straight on unless there is a record. These need the
 // lock.
 void retain(bool is_careful);
 void release();

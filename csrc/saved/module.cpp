@@ -51,7 +51,6 @@ PyObject* pack(PyObject* self, PyObject* tensor) {
 PyObject* unpack(PyObject* self, PyObject* packed) {
   HANDLE_TH_ERRORS
   const auto slow = [&](PyObject* argument) {
-    const at::DisableRecordFunctionGuard unheard;
     return PyObject_CallOneArg(PyTuple_GET_ITEM(self, 2), argument);
   };
   if (!PyCapsule_CheckExact(packed)) return slow(packed);
@@ -131,11 +130,10 @@ void history::judge(const Rerun& rerun) {
 PYBIND11_MODULE(safe_ops_saved, module) {
   using namespace safe_ops::saved;
   module.def("connect", [](py::object locate) { locate_writer = std::move(locate); });
-  module.def("count_guard", [](int change, const Ledger& ledger, py::object judge) {
-    judge_rerun = std::move(judge);
+  module.def("prepare", [](bool is_careful, py::object judge) {
     listener::install();
-    const Lock lock;
-    change > 0 ? listener::retain(ledger.is_careful) : listener::release();
+    judge_rerun = std::move(judge);
+    return std::make_shared<Ledger>(Ledger{{}, is_careful});
   });
   module.def("intercept", [](py::handle method, bool bumps) {
     escapes::intercept(method.ptr(), bumps);
@@ -173,7 +171,6 @@ PYBIND11_MODULE(safe_ops_saved, module) {
   module.def("end_unpacking", history::end_unpacking);
 
   bind<Ledger, std::shared_ptr<Ledger>>(module, "Ledger")
-      .def(py::init([](bool is_careful) { return Ledger{{}, is_careful}; }))
       .def("totals", [](const Ledger& ledger) {
         std::map<int64_t, std::pair<int64_t, int64_t>> totals;
         const Lock lock;

@@ -115,14 +115,12 @@ class _Diagnosis(Policy):
         self.modes: dict[int, list[WriteMode]] = {}
 
     def enter(self) -> None:
-        super().enter()
         if not self.watcher:
             mode = WriteMode(self.log)
             self.modes.setdefault(threading.get_ident(), []).append(mode)
             mode.__enter__()
 
     def exit(self) -> None:
-        super().exit()
         if not self.watcher:
             internals.leave_dispatch_mode(self.modes[threading.get_ident()].pop())
 

@@ -36,7 +36,8 @@ class Policy(abc.ABC):
 
     def prepare(self) -> None:
         if self.ledger is None and (module := watcher.get()):
-            self.watcher, self.ledger = module, module.Ledger(self.is_careful)
+            self.watcher = module
+            self.ledger = module.prepare(self.is_careful, recomputation.judge_function)
 
     def hold(self, tensor: Tensor, keeps: bool) -> Record:
         watched = self.watcher and self.watcher.watch(tensor, self.ledger, keeps)
@@ -59,6 +60,9 @@ class Policy(abc.ABC):
 
     def hooks(self) -> Hooks:
         return self.pack, self._unheard_unpack()
+
+    def quickened(self, pack: Any, unpack: Any) -> Hooks:
+        return pack, unpack
 
     def _unheard_unpack(self) -> Callable[..., Tensor]:
         """A new object each time, since a pair is known by its unpack."""
@@ -96,15 +100,11 @@ class Policy(abc.ABC):
         is_forward = internals.running_backward() < 0 or recomputation.is_unpacking_inputs()
         return is_forward or not has_foreign
 
-    def enter(self) -> None:
+    def enter(self) -> None:  # noqa: B027
         """Start whatever else must be active inside a block, on this thread."""
-        if self.watcher:
-            self.watcher.count_guard(+1, self.ledger, recomputation.judge_function)
 
-    def exit(self) -> None:
+    def exit(self) -> None:  # noqa: B027
         """Undo the latest enter() of this thread."""
-        if self.watcher:
-            self.watcher.count_guard(-1, self.ledger, recomputation.judge_function)
 
 
 def _is_where_saved(tensor: Tensor, saved: Tensor) -> bool:

@@ -52,10 +52,10 @@ class _Protection(Policy):
         self.totals: dict[int, tuple[int, int]] = {}  # Of snapshots: count and bytes by site.
         self.warned: set[int] = set()
 
-    def hooks(self) -> Hooks:
-        if self.watcher:
-            return self.watcher.quick_hooks(self.ledger, self.pack, self.unpack)
-        return super().hooks()
+    def quickened(self, pack: Any, unpack: Any) -> Hooks:
+        return (
+            self.watcher.quick_hooks(self.ledger, pack, unpack) if self.watcher else (pack, unpack)
+        )
 
     @internals.never_compiled
     def pack(self, tensor: Tensor, keeps: bool = True) -> Record:

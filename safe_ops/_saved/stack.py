@@ -7,9 +7,10 @@ then taken out from under the others, and those are put together again.
 
 import inspect
 import threading
-import weakref
+import types
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from .. import _torch_internals as internals
 from .._torch_internals import Hooks
@@ -21,6 +22,9 @@ class Keeper(Protocol):
     def hooks(self) -> Hooks:
         """A new pair of hooks that keep each tensor themselves."""
 
+    def quickened(self, pack: Any, unpack: Any) -> Hooks:
+        """That pair, or built-in functions that call it only where they must."""
+
     def hooks_over(self, foreign: Hooks) -> tuple[Hooks, Callable[[], None]]:
         """A new pair that leaves the keeping to foreign hooks, and a call for when it ends."""
 
@@ -28,36 +32,38 @@ class Keeper(Protocol):
         """One of our in-place ops is about to overwrite this. Say whether it may."""
 
 
-class Block(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Block:
     """One start() of a guard."""
 
     keeper: Keeper
-    token: object
+    unpack: Any = None  # Of its pair, while that is a plain one.
 
 
-class _Entry(NamedTuple):
+@dataclass(slots=True)
+class _Entry:
     pushed: Block | Hooks
     keeper: Keeper
     foreign: Hooks | None
     on_end: Callable[[], None] | None
 
 
-# Our pairs, by their unpack function.
-_entries: weakref.WeakKeyDictionary[Any, _Entry] = weakref.WeakKeyDictionary()
-_blocks: set[object] = set()
+_blocks: set[Block] = set()
 _thread = threading.local()
 
 
 def _entry(hooks: Hooks | None) -> _Entry | None:
-    try:
-        return _entries.get(hooks[1]) if hooks else None
-    except TypeError:  # Not every callable can be weakly referenced.
-        return None
+    """What a pair of ours stands for. That is kept with its unpack function."""
+    unpack = hooks[1] if hooks else None
+    if isinstance(unpack, types.BuiltinFunctionType) and type(unpack.__self__) is tuple:
+        unpack = unpack.__self__[-1]  # A quick pair, which ends with the slow one's.
+    owner, entry = getattr(unpack, "safe_ops_entry", (None, None))
+    return entry if owner == id(unpack) else None  # functools.wraps() copies attributes.
 
 
 def _push(pushed: Block | Hooks) -> None:
     top = internals.top_hooks()
-    below = _entry(top)
+    below = _entry(top) if top else None
     foreign: Hooks | None
     if isinstance(pushed, Block):
         keeper, foreign = pushed.keeper, below.foreign if below else top
@@ -66,10 +72,14 @@ def _push(pushed: Block | Hooks) -> None:
     else:
         keeper, foreign = below.keeper, pushed
     (pack, unpack), on_end = keeper.hooks_over(foreign) if foreign else (keeper.hooks(), None)
-    # checkpoint marks its hook with attributes, and later reads them off the stack.
-    if foreign and inspect.isfunction(foreign[0]):
+    unpack.safe_ops_entry = id(unpack), _Entry(pushed, keeper, foreign, on_end)  # type: ignore
+    if foreign is None:
+        pack, unpack = keeper.quickened(pack, unpack)
+    elif inspect.isfunction(foreign[0]):
+        # checkpoint marks its hook with attributes, and later reads them off the stack.
         pack.__dict__ = foreign[0].__dict__
-    _entries[unpack] = _Entry(pushed, keeper, foreign, on_end)
+    if isinstance(pushed, Block):
+        pushed.unpack = None if foreign else unpack
     internals.push_hooks(pack, unpack)
 
 
@@ -129,20 +139,23 @@ _SHARED = internals.HookStack(_push_foreign, _pop_foreign, _disable, _enable)
 
 
 def start(keeper: Keeper) -> Block:
-    block = Block(keeper, object())
+    block = Block(keeper)
     _push(block)
-    _blocks.add(block.token)
+    _blocks.add(block)
     internals.route_hook_stack(_SHARED)
     return block
 
 
 def stop(block: Block) -> None:
-    aside = getattr(_thread, "aside", [])
-    if block in aside:
-        aside.remove(block)
+    top = internals.top_hooks()
+    if top and top[1] is block.unpack:  # The usual case.
+        internals.pop_hooks()
+    elif block in getattr(_thread, "aside", ()):
+        _thread.aside.remove(block)
     else:
         _take_out(lambda pushed: pushed is block)
-    _blocks.discard(block.token)
+    block.unpack = None
+    _blocks.discard(block)
     if not _blocks:
         internals.route_hook_stack()
         if _blocks:  # Another thread has started one meanwhile.

@@ -8,7 +8,7 @@ if stock, with the checkpoints and the offloading, gives the oracle's results.
 """
 
 import contextlib
-import copy
+import functools
 import random
 import sys
 import threading
@@ -87,8 +87,8 @@ OPS = [
     lambda m, a, b: safe_ops.leaky_relu(a, 0.2),
     lambda m, a, b: m.linear(a).tanh(),
     lambda m, a, b: m.linear(a) * m.table,
-    lambda m, a, b: m.norm.train()(a.contiguous()),
-    lambda m, a, b: m.norm.eval()(a.contiguous()),
+    lambda m, a, b: m.norm(a, training=True),
+    lambda m, a, b: m.norm(a, training=False),
     lambda m, a, b: Product.apply(a, b),
     lambda m, a, b: a * m.shared,
 ]
@@ -135,8 +135,8 @@ STATE = [
     lambda m: m.table.t_(),
     lambda m: m.table[1].add_(1),
     lambda m: setattr(m.table, "data", m.table + 1),
-    lambda m: setattr(m.linear.weight, "data", m.linear.weight.data * 0.9),
-    lambda m: m.linear.weight.data.mul_(0.9),
+    lambda m: setattr(m.weight, "data", m.weight.data * 0.9),
+    lambda m: m.weight.data.mul_(0.9),
     lambda m: m.shared.add_(1),
 ]
 KINDS = {
@@ -169,17 +169,24 @@ def generate(seed, without=()):
     ]
 
 
-def _model():
-    torch.manual_seed(0)
-    model = nn.Module()
-    model.linear, model.norm = nn.Linear(4, 4), nn.BatchNorm1d(4)
-    model.first, model.second = (nn.Parameter(torch.randn(4, 4)) for _ in range(2))
-    model.register_buffer("table", torch.randn(4, 4))
-    model.register_buffer("shared", torch.randn(4, 4))
-    return model.double()
+_START = torch.randn(6, 4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 
 
-_MODEL = _model()
+class Model:
+    """A linear layer, a batch norm and two buffers. A module would be slow to make so often."""
+
+    def __init__(self):
+        self.table, self.shared = _START[0].clone(), _START[1].clone()
+        self.shared.numpy()  # From now on no storage callback can watch it.
+        self.mean, self.variance = _START[2, 0].clone(), _START[2, 1].exp()
+        self.parameters = [nn.Parameter(t.clone()) for t in (*_START[3:], *_START[2, 2:])]
+        self.first, self.second, self.weight, self.bias, self.scale = self.parameters
+
+    def linear(self, x):
+        return F.linear(x, self.weight, self.bias)
+
+    def norm(self, x, training):
+        return F.batch_norm(x.contiguous(), self.mean, self.variance, self.scale, None, training)
 
 
 def _write(function, a, b):
@@ -205,9 +212,8 @@ def _on_a_thread(function, *arguments):
 
 def run(program, plainly=False):
     """The gradients of each backward, and the final values."""
-    model = copy.deepcopy(_MODEL)
-    model.shared.numpy()  # From now on no storage callback can watch it.
-    parameters = list(model.parameters())
+    model = Model()
+    parameters = model.parameters
     pool, results = [model.first, model.second, model.first * model.second], []
 
     def backward(tensors, retain=True, fails=False):
@@ -221,7 +227,8 @@ def run(program, plainly=False):
             with contextlib.suppress(Failure):
                 sum(losses).backward(retain_graph=True)
             return handle.remove()
-        model.zero_grad()
+        for parameter in parameters:
+            parameter.grad = None
         sum(losses).backward(retain_graph=retain)
         results.append(
             [torch.zeros_like(p) if p.grad is None else p.grad.clone() for p in parameters]
@@ -298,10 +305,10 @@ def _is_beyond_plain_pytorch(program):
 def judge(program):
     """What each guard did: "right", "refused", "false alarm", "unseen closure" or "wrong"."""
     wanted, verdicts = oracle(program), {}
-    stock = outcome(program, contextlib.nullcontext(), wanted)
+    stock = functools.cache(lambda: outcome(program, contextlib.nullcontext(), wanted))
     for name, guard in GUARDS.items():
         verdicts[name] = outcome(program, guard(), wanted)
-        if (verdicts[name], stock) == ("refused", "right"):
+        if verdicts[name] == "refused" and stock() == "right":
             verdicts[name] = "false alarm"
         if verdicts[name] == "wrong" and _is_beyond_plain_pytorch(program):
             verdicts[name] = "unseen closure"
