@@ -66,9 +66,10 @@ class Policy(abc.ABC):
 
     def _unheard_unpack(self) -> Callable[..., Tensor]:
         """A new object each time, since a pair is known by its unpack."""
+        module = watcher.loaded()  # It may be listening for the sake of another guard.
         return (
-            functools.partial(self.watcher.unheard, self.unpack)
-            if self.watcher
+            functools.partial(module.unheard, self.unpack)
+            if module
             else functools.partial(self.unpack)
         )
 

@@ -3,7 +3,7 @@
 import functools
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -38,7 +38,7 @@ def set_wrapped(cls: type[nn.Module], wrap: Wrap, wanted: bool) -> None:
     wraps = tuple(sorted(chosen, key=lambda each: each.__name__))  # One set, one function.
     forward = own or _inherited(cls)
     for each in wraps:
-        forward = _wrapper(cls, each, forward)
+        forward = _wrapper(cast(Any, cls), each, forward)
     if wraps:
         _wrapped[cls] = own, wraps, forward
     if wraps or own:

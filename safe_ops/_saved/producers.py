@@ -20,8 +20,8 @@ def _holds(packed: Any, storage: int) -> bool:
 def spare_producer(input: Tensor) -> None:
     """Hand a copy of input to the node that made it, if that node saved it."""
     base, storage = internals.base_of(input), storage_of(input)
-    node = base.grad_fn
-    for name in internals.slot_names(type(node)):
+    node: Any = base.grad_fn
+    for name in internals.slot_names(node.__class__):
         for slot in internals.slots(node, name):
             # checkpoint's hooks hold nothing until they recompute, when this runs again.
             is_needed = name == "result" and slot.data is not None

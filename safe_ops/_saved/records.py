@@ -63,7 +63,7 @@ class Snapshot:
     nodes_seen = 0
 
     def __init__(self, tensor: Tensor, module: Any, ledger: Any) -> None:
-        base = internals.base_of(tensor)
+        base: Any = internals.base_of(tensor)
         self.witness = module.witness(tensor, ledger) if module else None
         self.storage = storage_of(tensor)
         self.shape = () if tensor.is_nested else tuple(tensor.shape)

@@ -119,7 +119,7 @@ def _disable(*arguments: Any, **options: Any) -> None:
     """torch.func allows no hooks, so the guards step aside and leave stock's own check."""
     if internals.hooks_are_allowed():
         _thread.aside = []
-        while (entry := _entry(internals.top_hooks())) and entry.foreign is None:
+        while (entry := _entry(internals.top_hooks(even_if_tracing=True))) and not entry.foreign:
             _thread.aside.append(_pop())
     try:
         internals.disable_hooks(*arguments, **options)

@@ -12,13 +12,19 @@ from .._kernels import backends, native
 from . import sites
 
 _ticks = itertools.count(1)
+_module: Any = None
 
 
-@functools.cache
+def loaded() -> Any:
+    """The watcher if it has been loaded, and else None."""
+    return _module
+
+
 def load() -> Any:
-    module = _build.load_module(_build.saved_recipe())
-    if not hasattr(module, "is_connected"):  # Two threads can get here at once.
-        module.is_connected = True
+    global _module
+    module = _module or _build.load_module(_build.saved_recipe())
+    if _module is None:  # Another thread may have finished meanwhile.
+        _module = module
         module.connect(sites.locate_writer)
         native.load_cpu().set_write_listener(module.around_write)
         internals.route_custom_op_bumps(module.announce_and_bump)

@@ -1,7 +1,5 @@
 """A seeded sample of the random programs of programs.py."""
 
-import gc
-
 import pytest
 
 import safe_ops
@@ -10,12 +8,6 @@ from . import programs
 from .programs import RECOMPUTED, WRITING, generate, judge
 
 pytestmark = pytest.mark.filterwarnings("ignore::safe_ops.StaleParameterWarning")
-
-
-@pytest.fixture(autouse=True)
-def _no_earlier_graphs():
-    """One that the extension watched would keep it listening to a test that has none."""
-    gc.collect()
 
 
 def test_no_guard_is_wrong_and_few_alarms_are_false(extension):
