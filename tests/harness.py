@@ -19,6 +19,8 @@ _ALL = ["cuda" if DEVICE == "cuda" else "cpp", "torch", "triton"]
 BACKENDS = os.environ.get("SAFE_OPS_TEST_BACKENDS", "").split() or _ALL
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 HEARS_EVERY_POINTER = torch.__version__ >= (2, 13)
+# Whether the node of an in-place op on a view shows which op that was.
+SHOWS_INNER_NODE = hasattr(torch._C._functions.CopySlices, "_wrapped_node")
 STOCK_ERROR = "modified by an inplace operation"
 EDGE_VALUES = [0.0, -0.0, float("nan"), float("inf"), -float("inf"), 1.0, -1.0, 6.0]
 EDGE_VALUES += [0.3, 1e-7, -1e-7, 1e-40, -1e-40, 65504.0]

@@ -237,25 +237,21 @@ def test_tables_of_a_module():
 
 @pytest.mark.slow
 def test_compiler_is_kept_out_reset_and_recognised():
-    seen = []
-
     def plain(x):
-        seen.append(torch.compiler.is_dynamo_compiling())
-        return x + 1
+        return x + torch.compiler.is_dynamo_compiling()
 
     @internals.never_compiled
     def callback(x):
         return plain(x)
 
-    x, graphs = torch.ones(2, requires_grad=True), []
+    x, graphs, seen = torch.zeros(()), [], []
     compiled = torch.compile(plain, backend=lambda graph, _: graphs.append(graph) or graph)
-    compiled(x), compiled(x), internals.forget_compiled_code(), compiled(x)
+    assert [compiled(x), compiled(x), len(graphs)] == [1, 1, 1]
+    internals.forget_compiled_code()
+    assert [compiled(x), len(graphs)] == [1, 2]
     with internals.running_eagerly():
-        compiled(x)
-    torch._dynamo.optimize("eager")(lambda t: torch._dynamo.disable(callback, recursive=False)(t))(
-        x
-    )
-    assert len(graphs) == 2 and seen == [True, True, True, False, False]
+        assert compiled(x) == 0
+    assert torch.compile(callback, backend="eager")(x) == 0
 
     def backend(graph, inputs):
         def run(*arguments):

@@ -19,6 +19,8 @@ std::atomic<int64_t> users{0};  // Records.
 std::atomic<bool> is_careful{
     false};  // Even a write to what nothing saved gets its site.
 
+thread_local const std::string* last_name = nullptr;
+
 // An argument that the running op changes.
 struct Target {
   Target(const at::Tensor& t, Effect effect)
@@ -60,6 +62,7 @@ class Scope {
         bumps_after_(bumps_after) {}
   ~Scope();
 
+  bool is_outermost() const { return !outer_; }
   void announce();
   void follow_resizes(bool are_written);
 
@@ -224,6 +227,8 @@ struct Kernel final : c10::OperatorKernel {
       return op.redispatchBoxed(keys, stack);
     Scope scope(roles.trust, op.hasKernelForDispatchKey(DispatchKey::ADInplaceOrView) &&
                                  roles.trust == Trust::kTorch);
+    if (scope.is_outermost() && roles.trust == Trust::kTorch)
+      last_name = &op.operator_name().name;
     collect(scope, roles, arguments);
     if (!scope.targets.empty()) scope.announce();
     op.redispatchBoxed(keys, stack);
@@ -319,6 +324,8 @@ void around_write(const at::Tensor& t, bool is_ours, c10::function_ref<void()> w
   scope.announce();
   write();
 }
+
+std::string last_op() { return last_name ? *last_name : ""; }
 
 bool vouches_for(c10::StorageImpl* storage) {
   Scope* scope = Scope::innermost;

@@ -148,6 +148,7 @@ PYBIND11_MODULE(safe_ops_saved, module) {
   module.def("after_fork_in_child", Lock::renew);
 
   module.def("now", now);
+  module.def("last_op", listener::last_op);
   module.def("watch", [](const at::Tensor& t, const std::shared_ptr<Ledger>& ledger,
                          bool keeps) {
     return hold(t, ledger, keeps ? Purpose::kKeep : Purpose::kObserve);

@@ -30,7 +30,8 @@ def _is_module_input(storage: int) -> bool:
 class _Trace:
     """A record, and what a message about it will need."""
 
-    def __init__(self, record: Record, tensor: Tensor, writes: Link | None) -> None:
+    def __init__(self, record: Record, tensor: Tensor, writes: Link | None, last_op: str) -> None:
+        self.last_op = last_op
         self.record, self.writes, self.storage = record, writes, record.storage
         self.live, self.keep_alive = record.live, record.keep_alive
         self.saved_site, self.is_spared = sites.here(), False
@@ -63,8 +64,9 @@ class _Trace:
             return "an op", False
         node = internals.inner_node(outer)
         is_output = self.record.producer == internals.sequence_number(outer)
-        if node is None:
-            return "an in-place op", is_output
+        if node is None:  # An op saves its output just after it writes.
+            name = re.sub(r"^.*::|\..*|_", "", self.last_op.title())
+            return name if is_output and name else "an in-place op", is_output
         if "result" in internals.slot_names(type(node)):
             is_output = is_output or internals.slots(node, "result")[0].data is self
         return re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2]), is_output
@@ -134,7 +136,8 @@ class _Diagnosis(Policy):
     @internals.never_compiled
     def pack(self, tensor: Tensor, keeps: bool = True) -> _Trace:
         writes = None if self.watcher else self.log.since_now(tensor)
-        return _Trace(self.hold(tensor, keeps), tensor, writes)
+        last_op = self.watcher.last_op() if self.watcher else self.log.last_op
+        return _Trace(self.hold(tensor, keeps), tensor, writes, last_op)
 
     def _is_at_fault(self, trace: _Trace, copy: Tensor | None, offer: Offer | None) -> bool:
         record = trace.record

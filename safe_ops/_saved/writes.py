@@ -76,11 +76,13 @@ class WriteLog:
 
     def __init__(self) -> None:
         self._tails: weakref.WeakValueDictionary[int, Link] = weakref.WeakValueDictionary()
+        self.last_op = ""
 
     def since_now(self, tensor: Tensor) -> Link:
         return self._tails.setdefault(_key(tensor), Link())
 
     def run(self, op: Any, written: list[Tensor], args: Any, kwargs: Any) -> Any:
+        self.last_op = op.name()
         pending = [
             (_key(t), internals.alias_in_dispatch_mode(t), internals.version_of(t))
             for t in written

@@ -4,6 +4,7 @@ import pytest
 
 import safe_ops
 
+from ..harness import SHOWS_INNER_NODE
 from . import programs
 from .programs import RECOMPUTED, WRITING, generate, judge
 
@@ -18,10 +19,13 @@ def test_no_guard_is_wrong_and_few_alarms_are_false(extension):
 
 
 def test_protect_cures_every_program_that_recomputes_nothing(extension):
+    outcomes = []
     for seed in range(1000, 1200):
-        program = generate(seed, without=RECOMPUTED)
-        guard = programs.GUARDS["protect"]()
-        assert programs.outcome(program, guard, programs.oracle(program)) == "right", seed
+        program, guard = generate(seed, without=RECOMPUTED), programs.GUARDS["protect"]()
+        outcomes.append(programs.outcome(program, guard, programs.oracle(program)))
+    # What could be the noise of an in-place RReLU is refused where that cannot be told.
+    refusals = 0 if extension or SHOWS_INNER_NODE else 2
+    assert "wrong" not in outcomes and outcomes.count("refused") <= refusals
 
 
 def test_guards_pass_every_program_that_overwrites_nothing(extension):

@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import safe_ops
 from safe_ops import InplaceError, StaleParameterWarning, protect
 
-from ..harness import HEARS_EVERY_POINTER, STOCK_ERROR, assert_same, copy_all
+from ..harness import HEARS_EVERY_POINTER, SHOWS_INNER_NODE, STOCK_ERROR, assert_same, copy_all
 from . import writers
 from .writers import CASES
 
@@ -122,11 +122,7 @@ def test_storage_that_is_freed_and_refilled_is_not_copied_empty(extension):
 def test_op_that_fills_a_tensor_after_saving_it(extension, guard, inplace):
     x = -torch.ones(50, requires_grad=True)
     # Where CopySlices hides its op and there is no watcher, the noise cannot be told.
-    is_hidden = (
-        inplace
-        and not extension
-        and not hasattr(x.clone()[:].neg_()._base.grad_fn, "_wrapped_node")
-    )
+    is_hidden = inplace and not (extension or SHOWS_INNER_NODE)
     with guard(), pytest.raises(InplaceError) if is_hidden else contextlib.nullcontext():
         y = nn.RReLU(inplace=inplace)(x.clone()[:])
         assert_same(torch.autograd.grad(y.sum(), x)[0], -y.detach())
