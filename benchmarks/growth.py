@@ -1,6 +1,7 @@
 """How the guards' time grows with the length of a loop. Linear is 10."""
 
 import contextlib
+import timeit
 from collections.abc import Callable
 
 import numpy
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import safe_ops
 
 from .steps import Context
-from .timing import race, table_header, table_row
+from .timing import table_header, table_row
 
 
 def _rows_through_data(steps: int, weight: Tensor) -> Tensor:
@@ -54,17 +55,17 @@ _LOOPS: list[tuple[str, Context, Callable[[int, Tensor], Tensor]]] = [
 ]
 
 
+def _seconds(context: Context, loop: Callable[[int, Tensor], Tensor], steps: int) -> float:
+    def work() -> None:
+        with context():
+            loop(steps, torch.ones(16, requires_grad=True)).backward()
+
+    return min(timeit.repeat(work, number=1, repeat=2))
+
+
 def run(only: str) -> None:
     table_header("loop, forward plus backward", "1,000 steps, s", "10,000 steps over that")
     for label, context, loop in _LOOPS:
-        if only not in label:
-            continue
-
-        def work(
-            steps: int, context: Context = context, loop: Callable[..., Tensor] = loop
-        ) -> None:
-            with context():
-                loop(steps, torch.ones(16, requires_grad=True)).backward()
-
-        times = race({"short": lambda: work(1000), "long": lambda: work(10_000)}, 0.5)
-        table_row(label, times["short"], f"{times['long'] / times['short']:.1f}")
+        if only in label:
+            short, long = (_seconds(context, loop, steps) for steps in (1000, 10_000))
+            table_row(label, short, f"{long / short:.1f}")
