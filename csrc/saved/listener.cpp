@@ -119,6 +119,10 @@ void Scope::set_aside(Target& target, const Writer& writer) {
       if (!record->is_unread) to_watch_.push_back(std::move(record));
     }
   }
+  // A Function may write through .data and then mark the tensor dirty. That moves a
+  // version unexplained, after which only a whole copy can be trusted.
+  if (!outer_ && !target.tally && history::in_function_forward())
+    target.region = Region(Span{0, int64_t(target.storage->nbytes())});
   auto write = watch->before_write(target.region, writer, true);
   // Another op, such as a collective, may write after it has returned.
   if (!write || !watch->is_careful() || writer.is_capturing || trust == Trust::kNone ||

@@ -294,3 +294,23 @@ def test_our_op_on_a_slice_leaves_the_rest_watched(backend):
         safe_ops.scatter_onehot(y[4:], inplace=True)
         y[:1].zero_()
     assert_same(torch.autograd.grad(loss, x)[0][:4], x[:4].cos())
+
+
+@pytest.mark.parametrize("alias", [lambda t: t, lambda t: t.data], ids=["itself", "data"])
+def test_function_that_marks_a_slice_dirty(extension, alias):
+    class Doubling(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            alias(x).mul_(2)
+            return x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2
+
+    x = torch.zeros(4, requires_grad=True)
+    with protect():
+        y = x.exp()
+        Doubling.apply(y[:1])
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [2, 1, 1, 1]
