@@ -29,6 +29,11 @@ Held hold(const at::Tensor& t, const std::shared_ptr<Ledger>& ledger, Purpose pu
   if (record->is_leaf && !record->is_parameter && t.is_floating_point())
     record->is_parameter = is_parameter_object(t);
   record->start_watching();
+  if (purpose ==
+      Purpose::kWitness) {  // A write to it may go unheard, and yet be cured.
+    const Lock lock;
+    history::start_checking();
+  }
   return record;
 }
 

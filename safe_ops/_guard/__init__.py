@@ -1,4 +1,4 @@
-"""``protect()`` and ``diagnose()``: saved-tensor hooks over a write barrier."""
+"""``protect()`` and ``diagnose()``: what each does with a saved tensor, and tells the user."""
 
 from .diagnosing import diagnose
 from .errors import InplaceError, StaleParameterWarning

@@ -143,8 +143,8 @@ class _Diagnosis(Policy):
         record = trace.record
         if trace.is_spared:
             return record.loss() is not None
-        if offer and not offer.is_recomputed and records.storage_of(offer.tensor) != record.storage:
-            return False  # They have a copy of their own.
+        if offer and offer.is_own_copy(record):
+            return False
         is_written = records.differs(record, copy, record.live()) or record.version_moved()
         if offer is None:
             return is_written or record.loss() is not None or trace.was_rebound(copy)
@@ -161,7 +161,7 @@ class _Diagnosis(Policy):
             Snapshot.nodes_seen = 0
         copy = None if record.is_unread else record.copy()
         if not record.is_unread and self._is_at_fault(trace, copy, offer):
-            if not (isinstance(record, Snapshot) and exemptions.is_exempt(record)):
+            if not (isinstance(record, Snapshot) and exemptions.is_exempt(record, lambda: True)):
                 raise _error(trace)
         elif trace.is_spared and copy is not None:
             return records.restored(record, copy)

@@ -26,6 +26,10 @@ class Offer(NamedTuple):
     tensor: Tensor
     is_recomputed: bool
 
+    def is_own_copy(self, record: Record) -> bool:
+        """Whether they have kept the values where no write to the record can reach."""
+        return not self.is_recomputed and records.storage_of(self.tensor) != record.storage
+
 
 class Policy(abc.ABC):
     """A guard's ``Keeper``: see _saved/stack.py."""

@@ -71,12 +71,8 @@ class _Protection(Policy):
             return offer.tensor if offer else record.live()
         copy = record.copy()
         if loss := record.loss():
-            if (
-                offer
-                and not offer.is_recomputed
-                and records.storage_of(offer.tensor) != record.storage
-            ):
-                return offer.tensor  # They have a copy of their own.
+            if offer and offer.is_own_copy(record):
+                return offer.tensor
             raise _loss(record, loss)
         if copy is None:
             return offer.tensor if offer else record.unmistakable()
@@ -93,7 +89,7 @@ class _Protection(Policy):
         is_compared = not changed and (is_parameter or node is not None or copy.is_cpu)
         changed = changed or (is_compared and records.differs(record, copy, live))
         if isinstance(record, Snapshot) and (changed or not is_compared):
-            is_exempt = exemptions.is_exempt(record)
+            is_exempt = exemptions.is_exempt(record, recomputation.may_look_at_node)
             if is_exempt is None and records.differs(record, copy, live):
                 raise _loss(record, "hidden")
             if is_exempt:
@@ -104,7 +100,12 @@ class _Protection(Policy):
             problem = errors.recomputation_problem(is_parameter, is_certain=False)
             make_error = functools.partial(_refusal(record, is_parameter), problem)
             recomputation.note_cure(record, culprit, is_parameter, make_error)
-        elif is_compared and record.strides is not None and not culprit.is_declared:
+        elif (
+            is_compared
+            and record.strides is not None
+            and not culprit.is_declared
+            and records.can_compare(live)
+        ):
             return live  # Backward may write a result into it, for the caller to read.
         return records.restored(record, copy)
 

@@ -45,6 +45,10 @@ class Moment(NamedTuple):
     is_suspect: bool
 
 
+def _wider(a: Moment, b: Moment) -> Moment:
+    return a if a.next_node > b.next_node else b
+
+
 class Cure(NamedTuple):
     """An overwritten tensor whose copy this backward used."""
 
@@ -69,6 +73,7 @@ class _Backward:
         self.inputs: set[int] = set()  # A recomputation gets a copy of these.
         self.cures: list[Cure] = []
         self.followed: set[int] = set()
+        self.nodes_seen = 0
         self.parameter: Cure | None = None  # The latest of the cures that is of one.
 
     def check(self, cure: Cure | None, moment: Moment) -> None:
@@ -77,13 +82,13 @@ class _Backward:
 
     def finish(self) -> None:
         Snapshot.nodes_seen = 0
-        # Only the latest of the moments before a write can have come after its producer.
         moments = sorted(self.moments)
         for chosen in (moments, [moment for moment in moments if moment.is_suspect]):
+            # Of the moments before a write, the one with the last node can read the most.
+            widest = list(itertools.accumulate(chosen, _wider))
             for cure in self.cures:
-                before = bisect.bisect(chosen, (cure.culprit.tick or math.inf,))
-                if before:
-                    self.check(cure, chosen[before - 1])
+                if before := bisect.bisect(chosen, (cure.culprit.tick or math.inf,)):
+                    self.check(cure, widest[before - 1])
 
 
 _running: weakref.WeakValueDictionary[int, _Backward] = weakref.WeakValueDictionary()
@@ -125,7 +130,15 @@ def note_cure(
 @internals.never_compiled
 def judge_function(number: int, tick: int, next_node: int, stale: Any) -> None:
     """The watcher calls this after the backward of a Function that did forward work."""
-    _note_moment(Moment(tick, next_node, stale is not None), stale, number)
+    if watcher.get():  # It may still be listening after the backend has been changed.
+        _note_moment(Moment(tick, next_node, stale is not None), stale, number)
+
+
+def may_look_at_node() -> bool:
+    """Only so many nodes of one backward may be shown to Python: see running_node()."""
+    backward = _backward()
+    backward.nodes_seen += 1
+    return backward.nodes_seen <= Snapshot.MOST_NODES
 
 
 def is_unpacking_inputs() -> bool:

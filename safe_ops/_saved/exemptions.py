@@ -3,6 +3,7 @@
 The watcher has the same table by op and argument, in csrc/saved/schemas.h.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from .. import _torch_internals as internals
@@ -28,13 +29,16 @@ def _holds(packed: Any, record: Snapshot) -> bool:
     return getattr(first, "record", first) is record
 
 
-def is_exempt(record: Snapshot) -> bool | None:
-    """Whether the running node is unpacking one of these. None if that cannot be told."""
+def is_exempt(record: Snapshot, may_look: Callable[[], bool]) -> bool | None:
+    """Whether the running node is unpacking one of these. None if that cannot be told.
+
+    Statistics are looked for only if may_look() agrees, as their copy would serve as well.
+    """
     if record.requires_grad or record.is_parameter:
         return False
     # Statistics are a vector. The noise is the op's own, and so has died with the call.
     is_internal = record.base() is None and not record.version_moved()
-    if len(record.shape) != 1 and not is_internal:
+    if not is_internal and not (len(record.shape) == 1 and may_look()):
         return False
     outer = internals.running_node()
     node = internals.inner_node(outer)

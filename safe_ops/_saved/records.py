@@ -118,14 +118,19 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().view(integer[tensor.element_size()])
 
 
+def can_compare(values: Tensor) -> bool:
+    """FSDP may have freed them, and a CUDA graph's capture forbids reading the answer."""
+    if values.is_meta or not values.untyped_storage().nbytes():
+        return False
+    return not (values.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def are_identical(copy: Tensor, values: Tensor) -> bool:
     """Whether no difference can be shown, bit for bit."""
     if values.shape != copy.shape or values.dtype != copy.dtype:
         return False
-    if copy.is_meta or not values.untyped_storage().nbytes():  # FSDP may have freed it.
+    if not can_compare(values):
         return True
-    if copy.is_cuda and torch.cuda.is_current_stream_capturing():
-        return True  # A capture forbids reading the answer.
     with internals.outside_dispatch_modes(values):
         return torch.equal(_bits(copy), _bits(values.detach().to(copy.device)))
 

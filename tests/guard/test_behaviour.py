@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -123,6 +124,18 @@ def test_cure_does_not_hide_a_recomputation_from_new_weights(extension, way):
     with pytest.raises(InplaceError, match="recomputes"):
         loss.backward()
     assert x.grad is None
+
+
+@each_recomputer
+def test_nor_does_the_cure_of_a_write_that_nothing_heard(extension, way):
+    arrays = numpy.ones((2, 3), dtype=numpy.float32)
+    (inner, outer), x = map(torch.from_numpy, arrays), torch.ones(3, requires_grad=True)
+    with protect():
+        loss = (RECOMPUTERS[way](lambda t: (t + inner).sin(), x) * outer).sum()
+    arrays += 1
+    torch.autograd.graph.increment_version([inner, outer])
+    with pytest.raises(InplaceError, match="recomputes"):
+        loss.backward()
 
 
 @each_guard

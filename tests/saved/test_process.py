@@ -65,7 +65,8 @@ def test_deep_graph_is_freed(backend_name):
                 state = step(state)
             state.sum().backward()
         with safe_ops.protect():
-            chain(lambda state: state.tanh().add_(0.1))
+            scale = torch.ones(4)
+            chain(lambda state: (state * scale.neg_()).tanh().add_(0.1))
         with safe_ops.diagnose():
             chain(torch.tanh)
         chain(lambda state: safe_ops.relu(state.tanh(), inplace=True), 40_000)

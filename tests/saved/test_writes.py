@@ -314,3 +314,12 @@ def test_function_that_marks_a_slice_dirty(extension, alias):
         y = x.exp()
         Doubling.apply(y[:1])
     assert torch.autograd.grad(y.sum(), x)[0].tolist() == [2, 1, 1, 1]
+
+
+@pytest.mark.parametrize("extension", ["torch"], indirect=True)
+def test_snapshot_outlives_a_storage_that_is_freed(extension):
+    x, scale = torch.ones(1000, requires_grad=True), torch.full((1000,), 3.0)
+    with protect():
+        loss = (x * scale).sum()
+    scale.untyped_storage().resize_(0)
+    assert_same(torch.autograd.grad(loss, x)[0], torch.full((1000,), 3.0))
