@@ -38,8 +38,7 @@ struct Frame {
   autograd::Node* node = nullptr;
   std::shared_ptr<Rerun> rerun;  // Null where reads are not checked.
   at::CallbackHandle observer = 0;
-  int ops =
-      0;  // How many of torch's are running. Only the outermost one's reads count.
+  bool is_in_op = false;  // What one of torch's ops calls in its turn does not count.
   bool is_reported = false;
   std::vector<c10::StorageImpl*> gradients;
 
@@ -105,11 +104,13 @@ const Note* accuser(const at::Tensor& t, const Frame& frame) {
 void note_read(Frame& frame, const at::Tensor& t, bool is_view) {
   Rerun& rerun = *frame.rerun;
   if (c10::GradMode::is_enabled() && !frame.records_graph) report(frame);
-  if (rerun.stale && rerun.stale->is_certain) return;
+  const bool is_certain = rerun.stale && rerun.stale->is_certain;
+  if (is_certain && frame.is_reported) return;
   const Lock lock;
   const Note* note = reshapes.find(t.unsafeGetTensorImpl());
   if (!note || !frame.precedes(*note)) note = is_view ? nullptr : accuser(t, frame);
   if (!note || std::ranges::count(frame.gradients, storage_of(t))) return;
+  if (is_certain && !note->is_differentiable) return;
   rerun.stale = {note->site, is_parameter(t), note->is_certain && frame.is_dated(*note),
                  t.sizes().vec()};
   // A backward may mean to read a buffer as it is now, such as a loss scale. That is a
@@ -130,7 +131,7 @@ const Roles* roles_for(const at::RecordFunction& call, std::optional<Roles>& scr
 }
 
 std::unique_ptr<at::ObserverContext> on_op(const at::RecordFunction& call) {
-  if (!is_checking() || frames.back().ops) return nullptr;
+  if (!is_checking() || frames.back().is_in_op) return nullptr;
   Frame& frame = frames.back();
   std::optional<Roles> scratch;
   const Roles* roles = roles_for(call, scratch);
@@ -150,13 +151,13 @@ std::unique_ptr<at::ObserverContext> on_op(const at::RecordFunction& call) {
     });
   }
   if (!roles || roles->trust != Trust::kTorch || roles->is_view) return nullptr;
-  ++frame.ops;
+  frame.is_in_op = true;
   struct Counted : at::ObserverContext {};
   return std::make_unique<Counted>();
 }
 
 void after_op(const at::RecordFunction&, at::ObserverContext* counted) {
-  if (counted && is_checking()) frames.back().ops = 0;
+  if (counted && is_checking()) frames.back().is_in_op = false;
 }
 
 void check_reads(Frame& frame, Rerun rerun) {

@@ -226,8 +226,11 @@ struct Kernel final : c10::OperatorKernel {
                   torch::jit::Stack* stack) {
     keys =
         keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
+    // An op that has just been defined anew may still have the old one's kernel.
+    if (!users || op.schema().arguments().size() != roles.arguments)
+      return op.redispatchBoxed(keys, stack);
     const auto arguments = torch::jit::last(*stack, roles.arguments);
-    if (!users || writes_only_a_temporary(roles, arguments) || Unobserved::is_active())
+    if (writes_only_a_temporary(roles, arguments) || Unobserved::is_active())
       return op.redispatchBoxed(keys, stack);
     Scope scope(roles.trust, op.hasKernelForDispatchKey(DispatchKey::ADInplaceOrView) &&
                                  roles.trust == Trust::kTorch);

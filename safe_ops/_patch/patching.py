@@ -23,8 +23,6 @@ _lock = threading.RLock()
 _patched: frozenset[str] = frozenset()
 _undo: list[Callable[[], None]] = []
 _open: list["_Context"] = []
-
-
 _MODULES: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "leaky_relu": nn.LeakyReLU}
 
 
