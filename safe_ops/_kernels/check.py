@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,16 @@ def _packed(flags: Tensor) -> Tensor:
     return mask
 
 
+@torch.no_grad()
+def _gradient(out: Tensor, grad: Tensor) -> Tensor:
+    """Stock's, through a chain of nodes. Starting the engine would forbid a later fork."""
+    node: Any = out.grad_fn
+    while node.next_functions:
+        grads = node(grad)
+        grad, node = grads[0] if isinstance(grads, tuple) else grads, node.next_functions[0][0]
+    return grad
+
+
 def _formula(
     kernels: Kernels, row: Formula, x: Tensor, flags: Tensor, mask: Tensor
 ) -> Iterator[Comparison]:
@@ -41,7 +52,7 @@ def _formula(
     wanted = row.stock(leaf, other, a, b, flags)
     yield what, out, wanted.detach()
     if row.activation:  # Its mask is right if it gives stock's gradient.
-        (slopes,) = torch.autograd.grad(wanted, leaf, torch.ones_like(x))
+        slopes = _gradient(wanted, torch.ones_like(x))
         bits = reference.unpack(mask, x.numel())
         got = FORMULAS[row.backward].stock(torch.ones_like(x), other, a, b, bits)
         # Stock's own loops disagree on the gradient at NaN, where it is not 1.
@@ -73,7 +84,7 @@ def _comparisons(kernels: Kernels, device: torch.device, every_type: bool) -> It
     kernels.pool(images.detach()[..., None], window, True, out, places)
     yield "pool", out[..., 0], wanted.detach()
     kernels.unpool(out, places, window, grad)
-    yield "unpool", grad[..., 0], torch.autograd.grad(wanted, images, wanted.detach())[0]
+    yield "unpool", grad[..., 0], _gradient(wanted, wanted.detach())
 
 
 def _compare(kernels: Kernels, device: torch.device, every_type: bool) -> None:
