@@ -206,7 +206,7 @@ def function_of(node: Any) -> type:
 
 
 def inner_node(node: Any) -> Node | None:
-    """The node of an in-place op on a view, which CopySlices hides. None on torch 2.11."""
+    """The node of an in-place op on a view, which CopySlices hides. None before torch 2.14."""
     return getattr(node, "_wrapped_node", None) if type(node) is node_type("CopySlices") else node
 
 

@@ -128,7 +128,7 @@ def test_slots_of_a_node():
         assert type(node) is internals.node_type("NativeBatchNormBackward0")
         assert internals.is_in_training(node) == training and internals.inner_node(node) is node
     inner = internals.inner_node(internals.base_of(x.clone()[0].exp_()).grad_fn)
-    assert inner.name() == "ExpBackward0" if inner else torch.__version__ < (2, 13)
+    assert inner.name() == "ExpBackward0" if inner else torch.__version__ < (2, 14)
 
 
 def test_what_a_backward_knows_of_itself():
