@@ -92,7 +92,7 @@ class Policy(abc.ABC):
         def unpack(packed: tuple[Any, Any, Tensor | None]) -> Tensor:
             ours, theirs, kept = packed
             tensor, recomputes, stale = region.unpack(foreign[1], theirs)
-            has_moved = kept is not None and not _is_where_saved(kept, ours.live())
+            has_moved = kept is not None and _place(kept) != _place(ours.live())
             tensor = judge(ours, None if has_moved else Offer(tensor, region.has_recomputed))
             if recomputes:
                 region.judge(stale)
@@ -112,12 +112,11 @@ class Policy(abc.ABC):
         """Undo the latest enter() of this thread."""
 
 
-def _is_where_saved(tensor: Tensor, saved: Tensor) -> bool:
+def _place(tensor: Tensor | None) -> tuple[Any, ...] | None:
     storage = records.storage_of(tensor)
-    if not storage or storage != records.storage_of(saved):
-        return storage == records.storage_of(saved)
-    places = ((t.shape, t.stride(), t.storage_offset()) for t in (tensor, saved))
-    return next(places) == next(places)
+    if tensor is None or not storage:
+        return None
+    return storage, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 class Guard:

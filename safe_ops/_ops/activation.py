@@ -19,7 +19,7 @@ def try_node(formula: str, input: Any, inplace: Any, operand: Any, *constants: A
 
 def try_activation(formula: str, input: Tensor, inplace: bool, *constants: Any) -> Tensor | None:
     """The result of an activation, or None where the stock op should run."""
-    # This spells try_node out, as one more call would be a twentieth of a small op's time.
+    # This spells try_node out, to spare the hottest path a call.
     out = None if is_dynamo_compiling() else node.attempt(formula, input, inplace, None, *constants)
     if out is not None:
         return out

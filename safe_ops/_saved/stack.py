@@ -63,7 +63,7 @@ def _entry(hooks: Hooks | None) -> _Entry | None:
 
 def _push(pushed: Block | Hooks) -> None:
     top = internals.top_hooks()
-    below = _entry(top) if top else None
+    below = _entry(top)
     foreign: Hooks | None
     if isinstance(pushed, Block):
         keeper, foreign = pushed.keeper, below.foreign if below else top
