@@ -1,16 +1,17 @@
-# Every target but gpu-check sets up all that it needs, in a virtual environment.
-PYTHON ?= python3
+# Every target but gpu-check and test-windows sets up all that it needs, in a virtual environment.
+WINDOWS := $(filter Windows_NT,$(OS))
+PYTHON ?= $(if $(WINDOWS),python,python3)
 VENV ?= .venv
 # What pip is asked for. The default is the newest torch that the tests have run on.
 TORCH ?= torch<2.15
 # More arguments for pytest, for the benchmarks or for gpu-check.
 ARGS ?=
 
-BIN := $(VENV)/bin
+BIN := $(VENV)/$(if $(WINDOWS),Scripts,bin)
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test test-slow test-triton test-install test-models test-cuda-offline gpu-check bench lint native
+.PHONY: demo test test-slow test-triton test-install test-models test-cuda-offline test-windows gpu-check bench lint native
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-demo
@@ -34,6 +35,9 @@ test-models: $(VENV)/has-test $(VENV)/has-models native
 test-cuda-offline: $(VENV)/has-test native
 	$(PYTEST) tests/gpu/offline $(ARGS)
 
+test-windows:
+	tests/windows.sh -m pytest -q -n auto -m 'not slow and not triton' $(ARGS)
+
 # This one needs no network: it uses whatever torch $(PYTHON) has.
 gpu-check:
 	$(PYTHON) -m tests.gpu.check $(ARGS)
@@ -48,9 +52,9 @@ lint: $(VENV)/has-lint
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-# Fails if the extension does not build, where first use would fall back.
+# Fails if the extension does not build, where first use would fall back. Windows has none.
 native: $(VENV)/has-torch
-	$(BIN)/python -m safe_ops build
+	$(BIN)/python -m safe_ops $(if $(WINDOWS),,build)
 
 $(VENV)/has-torch: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -26,6 +26,22 @@ class Case:
     operand: Callable[[Tensor], Tensor] | None = None
 
 
+def _masked_fill(x: Tensor, mask: Tensor) -> Tensor:
+    return x.masked_fill(mask, 0)
+
+
+def _flags(x: Tensor) -> Tensor:
+    return torch.rand_like(x) < 0.5
+
+
+def _add_relu(x: Tensor, other: Tensor) -> Tensor:
+    return (x + other).relu_()
+
+
+def _addend(x: Tensor) -> Tensor:
+    return torch.randn_like(x, requires_grad=True)
+
+
 def _chain(op: Op) -> Op:
     def eight(x: Tensor) -> Tensor:
         for _ in range(8):
@@ -35,9 +51,45 @@ def _chain(op: Op) -> Op:
     return eight
 
 
+def _small_cases() -> Iterator[Case]:
+    """Every op at 2^10 elements, where the call's overhead decides."""
+
+    def case(name: str, stock: Op, ours: Op, **options: Any) -> Case:
+        return Case(f"{name}, 2^10", (2, 2, 16, 16), stock, ours, 0.95, **options)
+
+    def scatter(x: Tensor, index: Tensor) -> Tensor:
+        return x.scatter(-1, index, 1)
+
+    for name in ("relu", "leaky_relu", "relu6", "hardtanh", "dropout"):
+        yield case(name, getattr(F, name), getattr(safe_ops, name))
+    yield case(
+        "threshold", lambda x: F.threshold(x, 0.1, 2.0), lambda x: safe_ops.threshold(x, 0.1, 2.0)
+    )
+    yield case("masked_zero", _masked_fill, safe_ops.masked_zero, operand=_flags)
+    yield case("add_relu", _add_relu, safe_ops.add_relu, operand=_addend)
+    yield case(
+        "add_relu of a row", _add_relu, safe_ops.add_relu, operand=lambda x: _addend(x[0, 0, 0])
+    )
+    yield case("relu_dropout", lambda x: F.dropout(F.relu(x)), safe_ops.relu_dropout)
+    yield case("scatter_onehot", lambda x: scatter(x, x.argmax(-1, True)), safe_ops.scatter_onehot)
+    yield case(
+        "scatter_onehot at an index",
+        scatter,
+        lambda x, index: safe_ops.scatter_onehot(x, -1, index),
+        operand=lambda x: x.argmin(-1, True),
+    )
+    yield case(
+        "relu_max_pool2d",
+        lambda x: F.max_pool2d(F.relu(x), 2),
+        lambda x: safe_ops.relu_max_pool2d(x, 2),
+    )
+
+
 def _cases(device: str) -> Iterator[Case]:
     on_cpu = device == "cpu"
-    for power, floor in ((10, 0.9), (16, 1.0 if on_cpu else None)):
+    yield from _small_cases()
+    yield Case("relu, 2^16", (2**16,), F.relu, safe_ops.relu)
+    for power, floor in ((10, 0.95), (16, 1.0 if on_cpu else None)):
         chains = _chain(F.relu), _chain(safe_ops.relu)
         yield Case(f"relu, chain of 8, 2^{power}", (2**power,), *chains, floor)
     for power, floor in ((20, 1.1), (22, 1.4), (25, 1.0)) if on_cpu else ((22, None), (26, 1.15)):
@@ -51,20 +103,8 @@ def _cases(device: str) -> Iterator[Case]:
 
     yield case("relu, bfloat16", F.relu, safe_ops.relu, 1.4, 23, dtype=torch.bfloat16)
     yield case("leaky_relu", F.leaky_relu, safe_ops.leaky_relu, 1.4)
-    yield case(
-        "masked_zero",
-        lambda x, mask: x.masked_fill(mask, 0),
-        safe_ops.masked_zero,
-        4,
-        operand=lambda x: torch.rand_like(x) < 0.5,
-    )
-    yield case(
-        "add_relu",
-        lambda x, other: (x + other).relu_(),
-        safe_ops.add_relu,
-        1.7,
-        operand=lambda x: torch.randn_like(x, requires_grad=True),
-    )
+    yield case("masked_zero", _masked_fill, safe_ops.masked_zero, 4, operand=_flags)
+    yield case("add_relu", _add_relu, safe_ops.add_relu, 1.7, operand=_addend)
     yield case(
         "relu_dropout",
         lambda x: F.dropout(F.relu(x), 0.1),

@@ -48,16 +48,23 @@ def report() -> int:
     return int(failed)
 
 
+def _build_cuda(architectures: Sequence[int]) -> None:
+    try:
+        print(f"cuda: {_build.obtain(_build.cuda_recipe(architectures))}")
+        native.load_nvcc_build(architectures)
+    except _build.BuildError as error:
+        print(f"cuda: using NVRTC, because {error}")
+        for architecture in sorted(set(architectures)):
+            print(f"cuda: {_build.obtain(native.nvrtc_recipe(architecture))}")
+
+
 def build(architectures: Sequence[int]) -> int:
+    _build.forget_failures()
     try:
         print(f"cpu: {native.load_cpu().__file__}")
         print(f"guards: {watcher.load().__file__}")
-        if architectures:
-            print(f"cuda: {_build.obtain(_build.cuda_recipe(architectures))}")
-            native.load_cuda(architectures)
-        elif torch.cuda.is_available():
-            native.load_cuda()
-            print("cuda: built for the visible GPUs")
+        if architectures or (torch.cuda.is_available() and not torch.version.hip):
+            _build_cuda(architectures or native.visible_architectures())
     except _build.BuildError as error:
         print(f"safe_ops: the build failed: {error}", file=sys.stderr)
         return 1

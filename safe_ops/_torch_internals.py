@@ -91,6 +91,10 @@ def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def is_profiling() -> bool:
+    return torch._C._autograd._profiler_enabled()
+
+
 def in_tracing_mode() -> bool:
     """Whether a fake, proxy or functional dispatch mode is active."""
     if torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch):
@@ -126,6 +130,29 @@ def version_of(tensor: Tensor) -> int:
 def storage_id(tensor: Tensor) -> int:
     """The identity of a storage. Unlike data_ptr(), this hands out no pointer."""
     return tensor.untyped_storage()._cdata
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors, here or in C++, use this storage."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def holders_of(tensor: Tensor) -> int:
+    """How many references C++ has to a tensor. Python's object is one."""
+    return tensor._use_count()
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    return torch._lazy_clone(tensor)
+
+
+def is_copy_on_write(tensor: Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def address_of(tensor: Tensor) -> int:
+    """Of its storage. Unlike data_ptr(), this does not ask to write."""
+    return torch._C._data_address(tensor)  # type: ignore[attr-defined]
 
 
 def pointer_methods() -> list[Any]:
@@ -199,6 +226,11 @@ def node_type(name: str) -> type:
 def is_function_node(node: Node | None) -> bool:
     """Whether this is the node of an autograd Function that is written in Python."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def is_compiled_node(node: Any) -> bool:
+    """Whether this Function's node runs a compiled graph, which declares all that it writes."""
+    return hasattr(node._forward_cls, "_aot_id")
 
 
 def function_of(node: Any) -> type:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
-from ._ops import autograd, checks, constants, draws, pooling, scatter, stock
-from ._ops.activation import run_routed, try_activation, try_node
+from ._ops import autograd, checks, constants, draws, node, scatter, stock
+from ._ops.attempts import is_served, run_routed, try_activation, try_max_pool2d, try_node
 from ._ops.inplace import prepare_write
 from ._ops.routing import Route, is_capturing_graph, is_recording, route_call
 
@@ -96,6 +96,9 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     >>> relu6(torch.tensor([-2.0, 3.0, 9.0]))
     tensor([0., 3., 6.])
     """
+    out = try_node("hardtanh", input, inplace, None, 0.0, 6.0)
+    if out is not None:
+        return out
     checks.check_tensor("relu6", "input", input)
     return hardtanh(input, 0.0, 6.0, inplace)
 
@@ -123,7 +126,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     >>> dropout(torch.ones(1000), 0.5).unique()
     tensor([0., 2.])
     """
-    way, p = route_call("dropout", input), constants.plain(p)
+    way, p = Route.EAGER if is_served(input) else route_call("dropout", input), constants.plain(p)
     if way is not Route.STOCK and draws.is_covered(input, p, training):
         return run_routed("dropout", way, "dropout", input, inplace, *draws.draw(input, p, inplace))
     if way is Route.EAGER and inplace and training and p == 1:
@@ -143,7 +146,7 @@ def relu_dropout(
     tensor([0., 2.])
     """
     op = "relu_dropout"
-    way, p = route_call(op, input), constants.plain(p)
+    way, p = Route.EAGER if is_served(input) else route_call(op, input), constants.plain(p)
     if way is Route.STOCK or not 0 <= p <= 1:
         return stock.relu_dropout(input, p, training, inplace)
     if not draws.is_covered(input, p, training):
@@ -240,6 +243,9 @@ def scatter_onehot(
     >>> scatter_onehot(torch.tensor([0.25, 0.75]), hard=True)
     tensor([0., 1.])
     """
+    out = None if is_dynamo_compiling() else node.ops.scatter(input, dim, index, hard, inplace)
+    if out is not None:
+        return out
     op = "scatter_onehot"
     given = {} if index is None else {"index": index}
     way = route_call(op, input, **given)
@@ -274,7 +280,7 @@ def relu_max_pool2d(
     """
     checks.check_tensor("relu_max_pool2d", "input", input)
     options: Any = kernel_size, stride, padding, dilation, ceil_mode
-    out = None if return_indices else pooling.try_max_pool2d(input, *options, relu=True)
+    out = None if return_indices else try_max_pool2d(input, *options, relu=True)
     if out is not None:
         return out
     return F.max_pool2d(relu(input), *options, return_indices)  # type: ignore[call-overload]

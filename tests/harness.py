@@ -15,7 +15,9 @@ from safe_ops._kernels import backends
 
 ROOT = Path(__file__).resolve().parent.parent
 DEVICE = os.environ.get("SAFE_OPS_TEST_DEVICE", "cpu")
-_ALL = ["cuda" if DEVICE == "cuda" else "cpp", "torch", "triton"]
+CAN_BUILD = sys.platform != "win32"
+needs_extension = pytest.mark.skipif(not CAN_BUILD, reason="the extension does not build here")
+_ALL = ["cuda" if DEVICE == "cuda" else "cpp", "torch", "triton"] if CAN_BUILD else ["torch"]
 BACKENDS = os.environ.get("SAFE_OPS_TEST_BACKENDS", "").split() or _ALL
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 HEARS_EVERY_POINTER = torch.__version__ >= (2, 13)
@@ -84,7 +86,13 @@ def environment(**changes):
 def python(*arguments, code=None, cwd=None, status=0, **changes):
     command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *arguments]
     run = subprocess.run(
-        command, env=environment(**changes), cwd=cwd, capture_output=True, text=True, timeout=900
+        command,
+        input="",
+        env=environment(**changes),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=900,
     )
     assert run.returncode == status, run.stdout + run.stderr
     return run

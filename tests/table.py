@@ -18,7 +18,7 @@ class Op:
     ours: Callable  # (x, *operands, inplace)
     stock: Callable  # (x, *operands)
     operands: Callable = lambda x: ()
-    # Stock's own loops disagree on the gradient at a NaN input.
+    # Stock's own loops on the CPU disagree on the gradient at a NaN input.
     undefined_at_nan: bool = False
     # One bit cannot tell a dropped element from a blocked one.
     zeroes_dropped: bool = False

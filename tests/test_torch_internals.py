@@ -286,3 +286,29 @@ def test_no_other_module_uses_a_private_name_of_torch():
                 assert ast.unparse(node.value) in ("self", "sys"), f"{path}:{node.lineno}"
             if isinstance(node, ast.Import | ast.ImportFrom):
                 assert not re.search(r"torch[\w.]*\._", ast.unparse(node)), f"{path}:{node.lineno}"
+
+
+def test_copy_on_write_and_who_holds_a_tensor():
+    x = torch.ones(4)
+    alone = internals.tensors_on(x.untyped_storage()), internals.holders_of(x)
+    view = x[1:]
+    assert (*alone, internals.tensors_on(view.untyped_storage()), internals.holders_of(x)) == (
+        1,
+        1,
+        2,
+        2,
+    )
+    copy = internals.copy_on_write(x)
+    assert internals.is_copy_on_write(x) and internals.address_of(copy) == internals.address_of(x)
+    x.add_(1)
+    assert not internals.is_copy_on_write(x) and copy.sum() == 4
+
+
+def test_probes_of_the_profiler_and_of_a_compiled_node():
+    assert within(torch.autograd.profiler.profile(), internals.is_profiling) == (False, True)
+    x = torch.ones(2, requires_grad=True)
+    outs = (
+        torch.compile(lambda t: t.exp(), backend="aot_eager")(x),
+        checkpoint(torch.exp, x, use_reentrant=True),
+    )
+    assert [internals.is_compiled_node(out.grad_fn) for out in outs] == [True, False]

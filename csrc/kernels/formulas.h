@@ -37,7 +37,8 @@ struct Activation : Formula {
   template <class E>   \
   static SAFE_OPS_INLINE void apply(E& e)
 
-// The four backward maps. Each is linear and diagonal, and so its own backward.
+// The four backward maps. Each is linear and diagonal, and so its own backward. It gets
+// the forward's a as both of its constants.
 
 struct Select : Gated {
   static constexpr char kName[] = "select";
@@ -53,7 +54,7 @@ struct Leak : Gated {
 struct Dropout : Gated {
   static constexpr char kName[] = "dropout";
   using Backward = Dropout;
-  SAFE_OPS_APPLY { e.x = e.x * (e.bit ? e.a : e.zero); }
+  SAFE_OPS_APPLY { e.x = e.x * (e.bit ? e.b : e.zero); }
 };
 struct SelectScaled : Gated {
   static constexpr char kName[] = "select_scaled";
@@ -102,7 +103,7 @@ struct Hardtanh : Activation {
   static constexpr char kName[] = "hardtanh";
   using Backward = Select;
   SAFE_OPS_APPLY {
-    e.bit = (e.x > e.a) & (e.x < e.b);
+    e.bit = !((e.x <= e.a) | (e.x >= e.b));
     e.x = e.x < e.a ? e.a : e.x;
     e.x = e.x > e.b ? e.b : e.x;
   }
@@ -122,7 +123,7 @@ struct ReluDropout : Activation {
   static constexpr Gate kGate = Gate::kPass;
   SAFE_OPS_APPLY {
     const auto kept = e.bit;
-    const auto scale = kept ? e.a : e.zero;
+    const auto scale = kept ? e.b : e.zero;
     Relu::apply(e);
     e.x = e.x * scale;
     e.bit = e.bit & kept;

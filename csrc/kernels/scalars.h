@@ -1,8 +1,18 @@
 // The four element types, and their conversion to the type that arithmetic uses.
 #pragma once
 
+#ifdef __CUDACC_RTC__  // NVRTC has no standard library.
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using int64_t = long long;
+using uint64_t = unsigned long long;
+using uintptr_t = uint64_t;
+#else
 #include <cstdint>
 #include <cstring>
+#endif
 
 // Always inlined: the loops are compiled once per instruction set, and the linker
 // must not be left with an AVX-512 copy of a function that the plain loops call.
@@ -63,7 +73,11 @@ SAFE_OPS_INLINE U round_to_bfloat16(U bits) {
 SAFE_OPS_INLINE void narrow(float x, float& to) { to = x; }
 SAFE_OPS_INLINE void narrow(double x, double& to) { to = x; }
 SAFE_OPS_INLINE void narrow(float x, BFloat16& to) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(x));
+#else
   to.bits = uint16_t(round_to_bfloat16(bit_cast<uint32_t>(x)) >> 16);
+#endif
 }
 SAFE_OPS_INLINE void narrow(float x, Half& to) {
 #ifdef __CUDA_ARCH__

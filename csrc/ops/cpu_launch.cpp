@@ -3,8 +3,8 @@
 #include "cpu_launch.h"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/Parallel.h>
 #include <ATen/Version.h>
+#include <torch/csrc/stable/c/shim.h>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -81,10 +81,18 @@ bool prepare_output(void* out, int64_t bytes) {
   return uintptr_t(out) % 64 == 0;
 }
 
+// at::parallel_for would need OpenMP here, and clang's is not the one that torch runs
+// on.
 template <class Loop, class Args>
 void spread(Loop loop, const Args& args, int64_t units, int64_t unit_size) {
-  at::parallel_for(0, units, ceil_div(kGrain, most(unit_size, 1)),
-                   [&](int64_t begin, int64_t end) { loop(args, begin, end); });
+  const int64_t grain = ceil_div(kGrain, most(unit_size, 1));
+  auto range = [&](int64_t begin, int64_t end) { loop(args, begin, end); };
+  if (units <= grain) return units > 0 ? range(0, units) : void();
+  const auto call = [](int64_t begin, int64_t end, void* erased) {
+    (*static_cast<decltype(range)*>(erased))(begin, end);
+  };
+  TORCH_CHECK(!torch_parallel_for(0, units, grain, call, &range),
+              "safe_ops: torch could not run a parallel loop");
 }
 
 void map(const Map& m) {
@@ -115,9 +123,11 @@ void unpool(const Pool& p) {
   spread(loops().unpool, p, p.planes, plane);
 }
 
+void fold(const Fold& f) { spread(loops().fold, f, f.bytes(), 1); }
+
 }  // namespace
 
-const Kernels kernels = {map, pack, argmax, put, pool, unpool};
+const Kernels kernels = {map, pack, argmax, put, pool, unpool, fold};
 
 void bernoulli(const at::Generator& generator, double p, uint8_t* flags,
                int64_t count) {

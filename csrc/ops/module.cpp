@@ -1,10 +1,17 @@
 #include "../bindings.h"
+#include "../kernels/cuda/driver.h"
 #include "cpu_launch.h"
 #include "primitives.h"
 
 namespace safe_ops {
 void bind_autograd(py::module_& module);
+
+// Python gives a kernel its geometry as the shape of a contiguous tensor.
+static at::DimVector shape_of(const at::Tensor& t) {
+  TORCH_CHECK(t.is_contiguous(), "safe_ops: a kernel needs contiguous tensors");
+  return at::DimVector(t.sizes());
 }
+}  // namespace safe_ops
 
 PYBIND11_MODULE(safe_ops_cpu, module) {
   using namespace safe_ops;
@@ -25,17 +32,22 @@ PYBIND11_MODULE(safe_ops_cpu, module) {
          [](const at::Tensor& flags, double p, const at::Generator& generator) {
            bernoulli(flags, p, generator);
          });
-  kernel("argmax",
-         [](const at::Tensor& x, const at::Tensor& index) { argmax(x, index); });
-  kernel("put", [](const at::Tensor& out, const at::Tensor& index, double value) {
-    put(out, index, value);
+  kernel("argmax", [](const at::Tensor& x, const at::Tensor& index) {
+    argmax(x, shape_of(x), index);
   });
-  kernel("pool",
-         [](const at::Tensor& x, const Window& window, bool relu, const at::Tensor& out,
-            const at::Tensor& places) { pool(x, window, relu, out, places); });
-  kernel("unpool",
-         [](const at::Tensor& grad, const at::Tensor& places, const Window& window,
-            const at::Tensor& out) { unpool(grad, places, window, out); });
+  kernel("put", [](const at::Tensor& out, const at::Tensor& index, double value) {
+    put(out, shape_of(out), index, value);
+  });
+  kernel("pool", [](const at::Tensor& x, const Window& window, bool relu,
+                    const at::Tensor& out, const at::Tensor& places) {
+    pool(x, {window, shape_of(x), shape_of(out)}, relu, out, places);
+  });
+  kernel("unpool", [](const at::Tensor& grad, const at::Tensor& places,
+                      const Window& window, const at::Tensor& out) {
+    unpool(grad, places, {window, shape_of(out), shape_of(grad)}, out);
+  });
+  kernel("fold", [](const at::Tensor& places, int64_t bits, const at::Tensor& packed,
+                    bool unfolds) { fold(places, bits, packed, unfolds); });
 
   module.def("formulas", [] {
     py::dict table;
@@ -51,8 +63,14 @@ PYBIND11_MODULE(safe_ops_cpu, module) {
     return table;
   });
   module.def("instruction_set", cpu::instruction_set);
-  module.def("set_cuda_kernels", [](uintptr_t address) {
-    set_cuda_kernels(reinterpret_cast<const Kernels*>(address));
+  module.def("set_kernels", [](const std::string& device, uintptr_t address) {
+    return uintptr_t(set_kernels(c10::Device(device).type(),
+                                 reinterpret_cast<const Kernels*>(address)));
+  });
+  module.def("cuda_entry_points", cuda::entry_points);
+  module.def("open_driver", [](const std::string& driver, const std::string& torch,
+                               const std::vector<std::string>& cubins) {
+    return uintptr_t(cuda::open_driver(driver, torch, cubins));
   });
   bind_autograd(module);
 }

@@ -1,3 +1,7 @@
+// The ops, each with an autograd node in C++, which small tensors need to match stock's
+// speed. They take the ordinary eager case alone: for anything else, bad input
+// included, they write nothing and return an undefined tensor, and
+// safe_ops/_ops/routing.py decides.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -6,19 +10,25 @@
 
 namespace safe_ops {
 
-// Says whether the node serves tensors of this device type.
+// Says whether tensors of this device type are served.
 void serve(c10::DeviceType device, bool served);
+// Whether this is a float tensor on such a device, in an ordinary eager call.
+bool is_served(const at::Tensor& x);
 
-// The node's writes pass no dispatcher, so the guards hear of them through this:
+// These writes pass no dispatcher, so the guards hear of them through this:
 // around_write() of csrc/saved/listener.h.
 using WriteListener = void (*)(const at::Tensor&, bool, c10::function_ref<void()>);
 void set_write_listener(WriteListener listener);
 
-// Runs a formula and records its backward. operand is the second input of a binary
-// formula, or the flags of a gated one. This takes the ordinary eager case alone: for
-// anything else, bad input included, it writes nothing and returns an undefined tensor,
-// and safe_ops/_ops/routing.py decides.
+// Runs a formula. operand is the second input of a binary one, or the flags of a gated
+// one.
 at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
                         const at::Tensor& operand);
+
+at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& index,
+                       bool hard, bool inplace);
+
+at::Tensor try_max_pool(const at::Tensor& x, const Window& window, bool ceil_mode,
+                        bool relu);
 
 }  // namespace safe_ops

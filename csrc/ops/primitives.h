@@ -13,7 +13,9 @@
 
 namespace safe_ops {
 
-void set_cuda_kernels(const Kernels* kernels);
+// Returns the earlier ones. A test may give the CPU a grid whose threads run on the
+// host.
+const Kernels* set_kernels(c10::DeviceType device, const Kernels* kernels);
 
 std::optional<DType> kernel_type(at::ScalarType type);
 
@@ -41,16 +43,22 @@ void pack(const at::Tensor& flags, bool invert, const at::Tensor& mask);
 // Twister.
 void bernoulli(const at::Tensor& flags, double p, const at::Generator& generator);
 
-// x and out are [outer, size, inner], and index is [outer, inner].
-void argmax(const at::Tensor& x, const at::Tensor& index);
-void put(const at::Tensor& out, const at::Tensor& index, double value);
+// shape is [outer, size, inner], of x or out. index is [outer, inner].
+void argmax(const at::Tensor& x, at::IntArrayRef shape, const at::Tensor& index);
+void put(const at::Tensor& out, at::IntArrayRef shape, const at::Tensor& index,
+         double value);
 
-// Images are [planes, height, width, channels]. A window is kernel, stride, padding and
-// dilation, each as (height, width).
+// Kernel, stride, padding and dilation, each as (height, width).
 using Window = std::array<std::array<int64_t, 2>, 4>;
-void pool(const at::Tensor& x, const Window& window, bool relu, const at::Tensor& out,
+struct Pooling {
+  Window window;
+  at::DimVector large, small;  // Each is [planes, height, width, channels].
+};
+void pool(const at::Tensor& x, const Pooling& pooling, bool relu, const at::Tensor& out,
           const at::Tensor& places);
-void unpool(const at::Tensor& grad, const at::Tensor& places, const Window& window,
+void unpool(const at::Tensor& grad, const at::Tensor& places, const Pooling& pooling,
             const at::Tensor& out);
+void fold(const at::Tensor& places, int64_t bits, const at::Tensor& packed,
+          bool unfolds);
 
 }  // namespace safe_ops

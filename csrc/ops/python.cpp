@@ -1,4 +1,4 @@
-// The node's two borders with Python: the hot entry point, and the calls back.
+// The node's two borders with Python: the hot entry points, and the calls back.
 #include "python.h"
 
 #include <torch/csrc/autograd/python_cpp_function.h>
@@ -14,7 +14,7 @@ namespace safe_ops {
 namespace {
 
 struct Callbacks {
-  py::object spare_producer, slot_names, apply_mask, intercept;
+  py::object spare_producer, slot_names, apply_mask, clear_winners, unpool, intercept;
 };
 Callbacks& callbacks = *new Callbacks;  // Never destroyed: Python may be gone at exit.
 
@@ -47,25 +47,98 @@ bool read_number(PyObject* object, double& value) {
   return !overflow;
 }
 
-// activate(formula, x, inplace, operand, *constants) -> Tensor | None. It bypasses
-// pybind11's argument parsing, which would be a tenth of a small op's time.
+bool read_integer(PyObject* object, int64_t& value) {
+  int overflow = 1;
+  if (PyLong_CheckExact(object))
+    value = PyLong_AsLongLongAndOverflow(object, &overflow);
+  return !overflow;
+}
+
+// An int, or a tuple or list of two.
+bool read_pair(PyObject* object, std::array<int64_t, 2>& pair) {
+  if (!PyTuple_CheckExact(object) && !PyList_CheckExact(object))
+    return read_integer(object, pair[0]) && read_integer(object, pair[1]);
+  return PySequence_Fast_GET_SIZE(object) == 2 &&
+         read_integer(PySequence_Fast_GET_ITEM(object, 0), pair[0]) &&
+         read_integer(PySequence_Fast_GET_ITEM(object, 1), pair[1]);
+}
+
+bool read_optional(PyObject* object, at::Tensor& tensor) {
+  if (THPVariable_CheckExact(object)) tensor = THPVariable_Unpack(object);
+  return tensor.defined() || object == Py_None;
+}
+
+template <class Op>
+PyObject* without_gil(const Op& op) {
+  at::Tensor out;
+  {
+    const py::gil_scoped_release no_gil;
+    out = op();
+  }
+  return THPVariable_Wrap(std::move(out));
+}
+
+// These bypass pybind11's argument parsing, which would be a tenth of a small op's
+// time. Each returns a tensor, or None where it declines.
+
+// activate(formula, x, inplace, operand, *constants)
 PyObject* activate(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(count >= 4 && count <= 6, "activate() takes four to six arguments");
   Call call{code_of(THPUtils_unpackStringView(args[0]))};
-  const bool has_operand = args[3] != Py_None;
+  at::Tensor operand;
   if (!THPVariable_CheckExact(args[1]) || !PyBool_Check(args[2]) ||
-      (has_operand && !THPVariable_CheckExact(args[3])) ||
+      !read_optional(args[3], operand) ||
       (count > 4 && !read_number(args[4], call.a)) ||
       (count > 5 && !read_number(args[5], call.b)))
     Py_RETURN_NONE;
-  const at::Tensor operand = has_operand ? THPVariable_Unpack(args[3]) : at::Tensor();
-  at::Tensor out;
-  {
-    const py::gil_scoped_release no_gil;
-    out = try_activate(THPVariable_Unpack(args[1]), call, args[2] == Py_True, operand);
-  }
-  return THPVariable_Wrap(std::move(out));
+  return without_gil([&] {
+    return try_activate(THPVariable_Unpack(args[1]), call, args[2] == Py_True, operand);
+  });
+  END_HANDLE_TH_ERRORS
+}
+
+// scatter(x, dim, index, hard, inplace)
+PyObject* scatter(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 5, "scatter() takes five arguments");
+  int64_t dim = 0;
+  at::Tensor index;
+  if (!THPVariable_CheckExact(args[0]) || !read_integer(args[1], dim) ||
+      !read_optional(args[2], index) || !PyBool_Check(args[3]) ||
+      !PyBool_Check(args[4]))
+    Py_RETURN_NONE;
+  return without_gil([&] {
+    return try_scatter(THPVariable_Unpack(args[0]), dim, index, args[3] == Py_True,
+                       args[4] == Py_True);
+  });
+  END_HANDLE_TH_ERRORS
+}
+
+// max_pool(x, kernel, stride, padding, dilation, ceil_mode, relu)
+PyObject* max_pool(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 7, "max_pool() takes seven arguments");
+  Window window{};
+  if (!THPVariable_CheckExact(args[0]) || !read_pair(args[1], window[0]) ||
+      !read_pair(args[2] == Py_None ? args[1] : args[2], window[1]) ||
+      !read_pair(args[3], window[2]) || !read_pair(args[4], window[3]) ||
+      !PyBool_Check(args[5]))
+    Py_RETURN_NONE;
+  return without_gil([&] {
+    return try_max_pool(THPVariable_Unpack(args[0]), window, args[5] == Py_True,
+                        args[6] == Py_True);
+  });
+  END_HANDLE_TH_ERRORS
+}
+
+// serves(x): True, or None.
+PyObject* serves(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  if (count == 1 && THPVariable_CheckExact(args[0]) &&
+      is_served(THPVariable_Unpack(args[0])))
+    Py_RETURN_TRUE;
+  Py_RETURN_NONE;
   END_HANDLE_TH_ERRORS
 }
 
@@ -104,14 +177,34 @@ at::Tensor python::apply_mask(const at::Tensor& grad, const at::Tensor& mask,
                    traits_of(call.formula).name, call.a, anchored_to);
 }
 
+at::Tensor python::clear_winners(const at::Tensor& grad, const at::Tensor& index,
+                                 int64_t dim) {
+  return call_back(callbacks.clear_winners, grad, index, dim);
+}
+
+at::Tensor python::unpool(const at::Tensor& grad, const at::Tensor& packed,
+                          const at::Tensor& order, const Window& window,
+                          std::array<int64_t, 2> size, bool relu,
+                          const std::vector<at::Tensor>& anchored_to) {
+  return call_back(callbacks.unpool, grad, packed, order, window, size, relu,
+                   anchored_to);
+}
+
 at::Tensor python::intercept(const at::Tensor& x, const Call& call, bool inplace) {
   return call_back(callbacks.intercept, x, traits_of(call.formula).name, call.a,
                    inplace);
 }
 
 void bind_autograd(py::module_& module) {
-  static PyMethodDef methods[] = {
-      {"activate", PyCFunction(reinterpret_cast<void*>(activate)), METH_FASTCALL}, {}};
+  const auto fast = [](const char* name, decltype(activate) function) {
+    return PyMethodDef{name, PyCFunction(reinterpret_cast<void*>(function)),
+                       METH_FASTCALL};
+  };
+  static PyMethodDef methods[] = {fast("activate", activate),
+                                  fast("scatter", scatter),
+                                  fast("max_pool", max_pool),
+                                  fast("serves", serves),
+                                  {}};
   if (PyModule_AddFunctions(module.ptr(), methods)) throw py::error_already_set();
   module.def("set_write_listener", [](uintptr_t address) {
     set_write_listener(reinterpret_cast<WriteListener>(address));
@@ -119,12 +212,15 @@ void bind_autograd(py::module_& module) {
   module.def("serve", [](const std::string& device, bool served) {
     serve(c10::Device(device).type(), served);
   });
-  module.def("set_node_callbacks", [](py::object spare_producer, py::object slot_names,
-                                      py::object apply_mask) {
-    callbacks.slot_names = std::move(slot_names);
-    callbacks.spare_producer = std::move(spare_producer);
-    callbacks.apply_mask = std::move(apply_mask);
-  });
+  module.def("set_node_callbacks",
+             [](py::object spare_producer, py::object slot_names, py::object apply_mask,
+                py::object clear_winners, py::object unpool) {
+               callbacks.slot_names = std::move(slot_names);
+               callbacks.spare_producer = std::move(spare_producer);
+               callbacks.apply_mask = std::move(apply_mask);
+               callbacks.clear_winners = std::move(clear_winners);
+               callbacks.unpool = std::move(unpool);
+             });
   module.def("set_patched", [](const std::string& name, bool on, py::object intercept) {
     callbacks.intercept = std::move(intercept);
     set_patched(name, on);

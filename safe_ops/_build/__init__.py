@@ -1,18 +1,21 @@
 """Compiles csrc/ for the installed torch, keeps the result, and loads it."""
 
-from .cache import build_into, cache_folders, find, obtain
-from .compile import BuildError
+from .cache import build_into, cache_folders, find, forget_failures, obtain
 from .loading import load_module, open_library
-from .recipes import cpu_recipe, cuda_recipe, saved_recipe
+from .recipes import cpu_recipe, cuda_recipe, nvrtc_recipe, saved_recipe
+from .tools import BuildError, Unsupported
 
 __all__ = [
     "BuildError",
+    "Unsupported",
     "build_into",
     "cache_folders",
     "cpu_recipe",
     "cuda_recipe",
     "find",
+    "forget_failures",
     "load_module",
+    "nvrtc_recipe",
     "obtain",
     "open_library",
     "saved_recipe",

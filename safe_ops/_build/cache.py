@@ -1,5 +1,6 @@
 """Where built libraries live, and how processes share the work of building one."""
 
+import contextlib
 import os
 import shutil
 import stat
@@ -10,8 +11,9 @@ from pathlib import Path
 
 import torch
 
-from .compile import BuildError, compile_recipe, find_tools
+from .compile import Rejected, compile_recipe
 from .recipes import Recipe
+from .tools import BuildError, version_for
 
 _PREBUILT = Path(__file__).resolve().parent.parent / "_prebuilt"
 
@@ -53,9 +55,36 @@ def find(recipe: Recipe) -> Iterator[Path]:
         yield from within(folder)
 
 
+def is_current(path: Path, recipe: Recipe) -> bool:
+    """Whether a built variant may be used, and need not be made again by another compiler."""
+    if path.parent == _PREBUILT or not os.access(path.parent, os.W_OK):
+        return True  # It was filled ahead of time, to be used as it is.
+    try:
+        return path.name.endswith(recipe.filename(version_for(recipe)).rpartition("-")[2])
+    except BuildError:
+        return True
+
+
+def _failure_of(target: Path) -> Path:
+    return target.with_name(f"failed-{target.name}.txt")
+
+
+def remember_failure(target: Path, error: BuildError) -> None:
+    with contextlib.suppress(OSError):
+        _failure_of(target).write_text(str(error))
+        target.unlink(missing_ok=True)
+
+
+def forget_failures() -> None:
+    for folder in cache_folders():
+        for note in folder.glob("failed-*.txt"):
+            with contextlib.suppress(OSError):
+                note.unlink()
+
+
 def build_into(folder: Path, recipe: Recipe) -> Path:
     """Build beside the destination and rename, so that no one sees half a library."""
-    target = folder / recipe.filename
+    target = folder / recipe.filename(version_for(recipe))
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f"tmp-{target.name}-", dir=folder) as work:
         library = compile_recipe(recipe, Path(work))
@@ -69,16 +98,19 @@ def obtain(recipe: Recipe, *, damaged: Path | None = None) -> Path:
     """The recipe's library, from the first cache that has it or can be written."""
     from filelock import FileLock  # Slow to import, and a warm start has no use for it.
 
-    find_tools(recipe)
+    filename = recipe.filename(version_for(recipe))
     failure: OSError | None = None
     for folder in cache_folders():
-        target = folder / recipe.filename
+        target = folder / filename
         try:
             folder.mkdir(parents=True, exist_ok=True)
             # The system drops this lock when its holder dies, so none is ever stale.
             with FileLock(folder / f"lock-{target.name}"):
                 if target.exists() and target != damaged:
                     return target
+                if _failure_of(target).exists():
+                    reason = _failure_of(target).read_text()
+                    raise BuildError(f"{reason} (as before; `python -m safe_ops build` tries again)")
                 for abandoned in folder.glob(f"tmp-{target.name}-*"):
                     shutil.rmtree(abandoned, ignore_errors=True)
                 print(
@@ -87,7 +119,11 @@ def obtain(recipe: Recipe, *, damaged: Path | None = None) -> Path:
                     file=sys.stderr,
                     flush=True,
                 )
-                return build_into(folder, recipe)
+                try:
+                    return build_into(folder, recipe)
+                except Rejected as error:
+                    remember_failure(target, error)
+                    raise
         except (OSError, NotImplementedError) as error:  # The latter: no file locks.
             failure = OSError(f"{folder}: {error}")
     raise BuildError(f"no cache can be written ({failure}); set SAFE_OPS_CACHE_DIR")

@@ -1,61 +1,54 @@
-"""Runs a recipe through ninja."""
+"""Runs a recipe: through ninja, or in NVRTC."""
 
 import os
+import re
 import shlex
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 
-import torch
-
+from . import tools
 from .recipes import SOURCES, TORCH, Recipe, include_folders
+from .tools import BuildError
+
+_PASSING = re.compile("No space left|quota exceeded|[Kk]illed|out of memory|Cannot allocate")
 
 
-class BuildError(RuntimeError):
-    """The extension could not be built or loaded. The message gives cause and fix."""
+class Rejected(BuildError):
+    """The build failed in a way that another try would only repeat."""
 
 
-def find_compiler() -> list[str]:
-    if sys.platform == "win32":
-        raise BuildError("the extension does not build on Windows; WSL can build it")
-    if chosen := shlex.split(os.environ.get("CXX", "")):
-        if not shutil.which(chosen[0]):
-            raise BuildError(f"CXX names {chosen[0]!r}, which is not a compiler here")
-        return chosen
-    for name in ("g++", "c++", "clang++"):
-        if path := shutil.which(name):
-            return [path]
-    raise BuildError("no C++ compiler was found; install g++ or set CXX")
+def _rejected(compiler: str, output: str) -> BuildError:
+    lines = output.splitlines()
+    errors = [line for line in lines if "error" in line.lower()] or lines[-3:]
+    detail = "\n".join(line[:300] for line in errors[:5])
+    return (BuildError if _PASSING.search(output) else Rejected)(f"{compiler} failed:\n{detail}")
 
 
-def find_nvcc() -> list[str]:
-    if torch.version.cuda is None:
-        raise BuildError(f"torch {torch.__version__} is not a CUDA build")
-    homes = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH")]
-    candidates = [f"{home}/bin/nvcc" for home in homes if home]
-    for candidate in (*candidates, "nvcc", "/usr/local/cuda/bin/nvcc"):
-        if path := shutil.which(candidate):
-            return [path]
-    raise BuildError("nvcc was not found; install the CUDA toolkit or set CUDA_HOME")
-
-
-def find_tools(recipe: Recipe) -> tuple[list[str], str]:
-    """The recipe's compiler, and ninja."""
-    compiler = find_nvcc() if recipe.name == "cuda" else find_compiler()
-    try:  # The package's binary is not on PATH unless its environment was activated.
-        from ninja import BIN_DIR
-    except ImportError:
-        BIN_DIR = ""
-    ninja = shutil.which("ninja", path=BIN_DIR) or shutil.which("ninja")
-    if not ninja:
-        raise BuildError("ninja was not found; pip install ninja")
-    return compiler, ninja
+def _run_nvrtc(recipe: Recipe) -> bytes:
+    nvrtc = tools.find_nvrtc()
+    flags = [flag.encode() for flag in (*recipe.units[0].flags, f"-I{SOURCES}")]
+    _, program = nvrtc.nvrtcCreateProgram(recipe.program.encode(), b"safe_ops.cu", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        if status:
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise _rejected("NVRTC", f"{status.name}\n{log[:-1].decode(errors='replace')}")
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return bytes(cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
 
 
 def compile_recipe(recipe: Recipe, folder: Path) -> Path:
-    """Build in an empty folder, and return the library."""
-    compiler, ninja = find_tools(recipe)
+    """Build in an empty folder, and return the result."""
+    if recipe.program:
+        (folder / "cubin").write_bytes(_run_nvrtc(recipe))
+        return folder / "cubin"
+    compiler, ninja, is_host = tools.command_for(recipe), tools.find_ninja(), recipe.name != "cuda"
+    if is_host:
+        tools.require_headers()
     lines = ["rule run", "  command = $line", "  description = $out"]
 
     def step(output: str, inputs: list[str], arguments: list[str]) -> None:
@@ -71,16 +64,16 @@ def compile_recipe(recipe: Recipe, folder: Path) -> Path:
             includes += ["-isystem", path]
         objects.append(f"unit{number}.o")
         step(objects[-1], [], [*unit.flags, *includes, "-c", source])
-    step("library.so", objects, ["-shared", *objects, f"-L{TORCH}/lib", *recipe.link_flags])
+    link = [*recipe.link_flags, *(tools.runtime_flags(compiler) if is_host else ())]
+    step("library.so", objects, ["-shared", *objects, f"-L{TORCH}/lib", *link])
     (folder / "build.ninja").write_text("\n".join(lines) + "\n")
 
     run = subprocess.run(
-        [ninja], cwd=folder, capture_output=True, text=True, errors="replace"
+        [ninja, f"-j{os.cpu_count() or 1}"], cwd=folder, capture_output=True, text=True, errors="replace"
     )
+    if run.returncode not in (0, 1):
+        raise BuildError("the build was interrupted")
     if run.returncode:
-        output = (run.stdout + run.stderr).splitlines()
-        errors = [line for line in output if "error" in line.lower()] or output[-3:]
-        hint = "\nInstall Python's headers." if "Python.h" in run.stdout else ""
-        detail = "\n".join(line[:300] for line in errors[:5])
-        raise BuildError(f"{shlex.join(compiler)} failed:\n{detail}{hint}")
+        complaint = tools.age_complaint(compiler) if is_host else None
+        raise Rejected(complaint) if complaint else _rejected(shlex.join(compiler), run.stdout + run.stderr)
     return folder / "library.so"

@@ -1,29 +1,44 @@
 """Opens a built library, and builds it first if need be."""
 
+import contextlib
 import importlib.util
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from . import cache
-from .compile import BuildError
 from .recipes import Recipe
+from .tools import BuildError
 
 _failures: dict[str, BuildError] = {}
 
 
 def open_library(recipe: Recipe, found: Iterable[Path], load: Callable[[Path], Any]) -> Any:
-    damaged = None
+    """Load one of those found, or else a new build. Another compiler's is the last resort."""
+    damaged, others = None, []
     for path in found:
         try:
-            return load(path)
+            if cache.is_current(path, recipe):
+                return load(path)
+            others.append(path)
         except (ImportError, OSError):  # Built against another system's libraries, say.
             damaged = path
-    path = cache.obtain(recipe, damaged=damaged)
+    try:
+        return _load_built(cache.obtain(recipe, damaged=damaged), load)
+    except BuildError:
+        for path in others:
+            with contextlib.suppress(ImportError, OSError):
+                return load(path)
+        raise
+
+
+def _load_built(path: Path, load: Callable[[Path], Any]) -> Any:
     try:
         return load(path)
     except (ImportError, OSError) as error:
-        raise BuildError(f"{path} does not load: {error}") from error
+        failure = BuildError(f"{path} does not load: {error}")
+        cache.remember_failure(path, failure)
+        raise failure from error
 
 
 def load_module(recipe: Recipe) -> Any:

@@ -27,6 +27,7 @@ ISA_FLAGS = {
     "neon": (),
 }
 _FAMILIES = {"x86_64": ("avx2", "avx512"), "aarch64": ("neon",), "arm64": ("neon",)}
+_TARGETING = ("-gencode", "-arch")
 _SHARED = ("-fPIC", "-fvisibility=hidden")
 
 
@@ -46,6 +47,7 @@ class Recipe:
     units: tuple[Unit, ...]
     link_flags: tuple[str, ...]
     variant: str = ""
+    program: str = ""  # For NVRTC, which takes text. It follows from the sources.
 
     @property
     def stem(self) -> str:
@@ -55,7 +57,7 @@ class Recipe:
         for path in sorted([*SOURCES.glob("*"), *nested]):
             if path.suffix in (".h", ".cpp", ".cu"):
                 digest.update(path.read_bytes())
-        flags = [[f for f in u.flags if "-gencode" not in f] for u in self.units]
+        flags = [[f for f in u.flags if not f.startswith(_TARGETING)] for u in self.units]
         host = sys.implementation.cache_tag, getattr(sys, "abiflags", ""), sys.platform
         facts = flags, self.link_flags, torch.version.git_version, host
         digest.update(repr(facts).encode())
@@ -64,9 +66,10 @@ class Recipe:
             f"-{digest.hexdigest()[:16]}"
         )
 
-    @property
-    def filename(self) -> str:
-        return f"{self.stem}{self.variant}.so"
+    def filename(self, compiler: str) -> str:
+        """The name of what a compiler of this version makes."""
+        digest = hashlib.sha256(compiler.encode()).hexdigest()[:8]
+        return f"{self.stem}{self.variant}-by{digest}{'.cubin' if self.program else '.so'}"
 
 
 def include_folders() -> list[str]:
@@ -79,7 +82,9 @@ def loop_flags(isa: str) -> tuple[str, ...]:
 
 def _torch_flags() -> tuple[str, ...]:
     # Some of torch's classes have more members without NDEBUG, which its wheels define.
-    return "-std=c++20", "-O2", "-DNDEBUG", f"-D_GLIBCXX_USE_CXX11_ABI={internals.cxx11_abi()}"
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={internals.cxx11_abi()}"
+    # With the last, its headers no longer declare every op, which saves half the time.
+    return "-std=c++20", "-O2", "-DNDEBUG", abi, "-DAT_PER_OPERATOR_HEADERS"
 
 
 _TORCH_LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python")
@@ -100,22 +105,23 @@ def saved_recipe() -> Recipe:
 
 
 def cpu_recipe() -> Recipe:
-    core = ["ops/primitives.cpp", "ops/cpu_launch.cpp", "ops/node.cpp", "ops/patch.cpp"]
-    bindings = ["ops/module.cpp", "ops/python.cpp"]
-    flags = [*_torch_flags(), *_SHARED]
-    link = [*_TORCH_LIBRARIES, *_FROM_PYTHON]
-    # at::parallel_for runs on one thread unless its caller is compiled with OpenMP.
-    if sys.platform == "darwin":
-        flags += ["-Xpreprocessor", "-fopenmp"]
-    else:
-        flags.append("-fopenmp")
-        link.append("-fopenmp")
+    # One unit reads torch's headers once. Its time goes into calls, so -O2 would gain nothing.
+    parts = "module python primitives cpu_launch backward activation scatter pooling patch"
+    flags = *_torch_flags(), "-O1", *_SHARED
+    heavy = Unit(tuple(f"ops/{name}.cpp" for name in parts.split()), flags, True)
     loops = [
         Unit(("kernels/cpu/loops.cpp",), (*loop_flags(isa), *_SHARED))
         for isa in ("plain", *_FAMILIES.get(platform.machine(), ()))
     ]
-    heavy = [Unit(tuple(part), tuple(flags), True) for part in (bindings, core)]
-    return Recipe("cpu", ("kernels", "ops"), (*heavy, *loops), tuple(link))
+    driver = Unit(("kernels/cuda/driver.cpp",), flags)
+    link = (*_TORCH_LIBRARIES, *_FROM_PYTHON, "-ldl")
+    return Recipe("cpu", ("kernels", "ops"), (heavy, *loops, driver), link)
+
+
+def nvrtc_recipe(architecture: int, program: str) -> Recipe:
+    """The same kernels as ``cuda_recipe``, as a cubin for csrc/kernels/cuda/driver.h."""
+    flags = "-std=c++17", "-fmad=false", "-default-device", f"-arch=sm_{architecture}"
+    return Recipe("nvrtc", ("kernels",), (Unit((), flags),), (), f"-sm{architecture}", program)
 
 
 def cuda_recipe(architectures: Iterable[int] = ()) -> Recipe:

@@ -50,7 +50,7 @@ class Policy(abc.ABC):
         if self.watcher:
             return Snapshot(tensor, self.watcher, self.ledger)
         recomputation.before_snapshot()
-        snapshot = Snapshot(tensor, None, None)
+        snapshot = Snapshot(tensor, None, None, is_lazy=not self.is_careful)
         recomputation.note_snapshot(snapshot)
         return snapshot
 

@@ -60,15 +60,20 @@ class _Protection(Policy):
     @internals.never_compiled
     def pack(self, tensor: Tensor, keeps: bool = True) -> Record:
         record = self.hold(tensor, keeps)
-        if isinstance(record, Snapshot):
+        self._count(record)
+        return record
+
+    def _count(self, record: Record) -> None:
+        if isinstance(record, Snapshot) and not record.is_counted and not record.is_shared():
             count, size = self.totals.get(record.saved_site, (0, 0))
             self.totals[record.saved_site] = count + 1, size + record.nbytes
-        return record
+            record.is_counted = True
 
     @internals.never_compiled
     def unpack(self, record: Any, offer: Offer | None = None) -> Tensor:
         if record.is_unread:
             return offer.tensor if offer else record.live()
+        self._count(record)
         copy = record.copy()
         if loss := record.loss():
             if offer and offer.is_own_copy(record):
@@ -86,7 +91,12 @@ class _Protection(Policy):
         is_rebound = isinstance(record, Snapshot) and record.was_rebound()
         changed = record.version_moved() or (culprit.is_declared and not is_parameter)
         # On a GPU each comparison is a stall, so values are compared only where it decides.
-        is_compared = not changed and (is_parameter or node is not None or copy.is_cpu)
+        is_compared = not changed and (
+            copy.is_cpu
+            or (isinstance(record, Snapshot) and record.is_shared())
+            or (node is not None and not internals.is_compiled_node(node))
+            or (is_parameter and not sites.site(culprit.site).is_in_forward)
+        )
         changed = changed or (is_compared and records.differs(record, copy, live))
         if isinstance(record, Snapshot) and (changed or not is_compared):
             is_exempt = exemptions.is_exempt(record, recomputation.may_look_at_node)

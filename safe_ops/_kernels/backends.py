@@ -1,6 +1,8 @@
 """Chooses the backend of each kind of device, on first use."""
 
+import importlib.util
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -8,11 +10,12 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+from .._build import Unsupported
 from . import native, reference
 from .check import check
 from .interface import Kernels
 
-NAMES = ("cpp", "cuda", "triton", "torch")
+NAMES = ("cpp", "cuda", "triton", "torch", "nvrtc")
 
 
 class Backend(NamedTuple):
@@ -26,14 +29,20 @@ _lock = threading.RLock()
 
 
 def _load_triton() -> Any:
+    if sys.platform == "win32" and not importlib.util.find_spec("triton"):
+        raise Unsupported("torch brings no Triton on Windows")
     from . import triton_launch
 
     return triton_launch
 
 
+# The cuda backend has two builds of the same kernels.
+_BUILDS = {"cuda": ["nvcc", "nvrtc"]}
+_BACKENDS = {"nvcc": "cuda", "nvrtc": "cuda"}
 _LOADERS: dict[str, Callable[[], Any]] = {
     "cpp": native.load_cpu,
-    "cuda": native.load_cuda,
+    "nvcc": native.load_nvcc_build,
+    "nvrtc": native.load_nvrtc_build,
     "triton": _load_triton,
 }
 
@@ -49,36 +58,46 @@ def forced() -> str | None:
 
 
 def _candidates(kind: str) -> tuple[list[str], bool]:
-    """The backends to try on a kind of device, and whether the user insists."""
-    usual = {"cpu": ["cpp"], "cuda": ["cuda", "triton"]}.get(kind, [])
+    """The builds to try on a kind of device, and whether the user insists."""
+    usual = {"cpu": ["cpp"], "cuda": ["nvcc", "nvrtc", "triton"]}.get(kind, [])
     name = forced()
     interpreted = kind == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if name == "torch":
         return [], True
-    if name in usual or (name == "triton" and interpreted):
-        return [cast(str, name)], True
+    builds = _BUILDS.get(name or "", [name or ""])
+    if builds[0] in usual or (name == "triton" and interpreted):
+        return builds, True
     return usual, False
 
 
-def _choose(device: torch.device) -> tuple[Backend, list[str]]:
+def _choose(device: torch.device) -> tuple[Backend, bool]:
+    """The backend, and whether the user could get a better one."""
     candidates, insists = _candidates(device.type)
-    failures: list[str] = []
-    name, kernels = "torch", cast(Kernels, reference)
+    failures: dict[str, Exception] = {}
+    build, kernels = "torch", cast(Kernels, reference)
     for candidate in candidates:
         try:
             loaded = _LOADERS[candidate]()
             check(loaded, device, candidate != "triton")  # It compiles each type anew.
         except Exception as error:
-            if insists:
+            failures[candidate] = error
+            if insists and candidate == candidates[-1]:
+                causes = "; ".join(dict.fromkeys(map(str, failures.values())))
                 raise RuntimeError(
-                    f"SAFE_OPS_BACKEND={candidate} cannot run on {device.type}: {error}"
+                    f"SAFE_OPS_BACKEND={forced()} cannot run on {device.type}: {causes}"
                 ) from error
-            failures.append(f"{candidate} is unavailable: {error}")
         else:
-            name, kernels = candidate, loaded
+            build, kernels = candidate, loaded
             break
-    reason = "set by SAFE_OPS_BACKEND" if insists else "the first choice for this device"
-    return Backend(name, kernels, "; ".join(failures) or reason), failures
+    name = _BACKENDS.get(build, build)
+    reason = "; ".join(f"{failed} is unavailable: {error}" for failed, error in failures.items())
+    reason = reason or (
+        "set by SAFE_OPS_BACKEND" if insists else "the first choice for this device"
+    )
+    if name != build:
+        return Backend(name, kernels, f"built by {build}; {reason}"), False
+    is_mendable = any(not isinstance(error, Unsupported) for error in failures.values())
+    return Backend(name, kernels, reason), is_mendable
 
 
 def backend_for(device: torch.device) -> Backend:
@@ -92,11 +111,11 @@ def backend_for(device: torch.device) -> Backend:
     with _lock:
         if device.type in _chosen:
             return _chosen[device.type]
-        backend, failures = _choose(device)
+        backend, is_mendable = _choose(device)
         _chosen[device.type] = backend
         if backend.name in ("cpp", "cuda"):
             native.load_cpu().serve(device.type, True)
-    if failures:
+    if is_mendable:
         warnings.warn(
             f"safe_ops is using its {backend.name} backend on {device.type}, which gives "
             f"the same results more slowly, because {backend.reason}. "
@@ -112,7 +131,7 @@ def _while_capturing() -> Backend:
     candidates, insists = _candidates("cuda")
     if candidates and insists:
         raise RuntimeError(
-            f"SAFE_OPS_BACKEND={candidates[0]} cannot start inside a CUDA graph capture. "
+            f"SAFE_OPS_BACKEND={forced()} cannot start inside a CUDA graph capture. "
             "Warm up first, or call safe_ops.active_backend('cuda')."
         )
     return Backend("torch", cast(Kernels, reference), "a CUDA graph is being captured")

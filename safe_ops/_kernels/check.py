@@ -52,9 +52,11 @@ def _formula(
     wanted = row.stock(leaf, other, a, b, flags)
     yield what, out, wanted.detach()
     if row.activation:  # Its mask is right if it gives stock's gradient.
-        slopes = _gradient(wanted, torch.ones_like(x))
+        slopes = _gradient(
+            row.stock(leaf, other, a, a if row.gate else b, flags), torch.ones_like(x)
+        )
         bits = reference.unpack(mask, x.numel())
-        got = FORMULAS[row.backward].stock(torch.ones_like(x), other, a, b, bits)
+        got = FORMULAS[row.backward].stock(torch.ones_like(x), other, a, a, bits)
         # Stock's own loops disagree on the gradient at NaN, where it is not 1.
         yield f"the mask of {what}", got, slopes.where((x == x) | (got == slopes), got)
 
@@ -85,6 +87,11 @@ def _comparisons(kernels: Kernels, device: torch.device, every_type: bool) -> It
     yield "pool", out[..., 0], wanted.detach()
     kernels.unpool(out, places, window, grad)
     yield "unpool", grad[..., 0], _gradient(wanted, wanted.detach())
+
+    packed, back = places.new_empty((places.numel() + 1) // 2), torch.empty_like(places)
+    kernels.fold(places.view(-1), 4, packed, False)
+    kernels.fold(back.view(-1), 4, packed, True)
+    yield "fold", back, places
 
 
 def _compare(kernels: Kernels, device: torch.device, every_type: bool) -> None:

@@ -24,7 +24,7 @@ class Formula(NamedTuple):
     name: str
     expression: Expression
     stock: Stock
-    # The formula that maps a gradient, given the same constant a.
+    # The formula that maps a gradient, given a as both of its constants.
     backward: str
     # Whether it reads its bit, and what a true flag from the caller then means.
     gate: Literal["pass", "block"] | None = None
@@ -46,7 +46,8 @@ def _activation(stock: Stock, backward: str, **traits: Any) -> Callable[[Express
 
 
 # The four backward maps. Each is linear and diagonal, and so its own backward. They differ
-# on an infinite gradient: a selected zero stays zero, and a product is NaN.
+# on an infinite gradient: a selected zero stays zero, and a product is NaN. Dropout scales
+# by b, since on a GPU stock's forward and backward round their scales differently.
 
 
 @_formula(lambda x, _, a, b, bit: x.masked_fill(~bit, 0), gate="pass")
@@ -59,9 +60,9 @@ def leak(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
     return where(bit, x, x * a), bit
 
 
-@_formula(lambda x, _, a, b, bit: x * bit * a, gate="pass")
+@_formula(lambda x, _, a, b, bit: x * bit * b, gate="pass")
 def dropout(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
-    return x * where(bit, a, 0.0), bit
+    return x * where(bit, b, 0.0), bit
 
 
 @_formula(lambda x, _, a, b, bit: (x * a).masked_fill(~bit, 0), gate="pass")
@@ -98,7 +99,7 @@ def threshold(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Re
 
 @_activation(lambda x, _, a, b, bit: F.hardtanh(x, a, b), "select")
 def hardtanh(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
-    return where(x < a, a, where(x > b, b, x)), (x > a) & (x < b)
+    return where(x < a, a, where(x > b, b, x)), ~((x <= a) | (x >= b))
 
 
 @_activation(lambda x, other, *_: torch.relu(x + other), "select", binary=True)
@@ -107,9 +108,9 @@ def add_relu(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Res
     return rectify(total), ~(total <= 0)
 
 
-@_activation(lambda x, _, a, b, bit: torch.relu(x) * bit * a, "select_scaled", gate="pass")
+@_activation(lambda x, _, a, b, bit: torch.relu(x) * bit * b, "select_scaled", gate="pass")
 def relu_dropout(x: Tensor, other: Tensor, a: Tensor, b: Tensor, bit: Tensor) -> Result:
-    return rectify(x) * where(bit, a, 0.0), bit & ~(x <= 0)
+    return rectify(x) * where(bit, b, 0.0), bit & ~(x <= 0)
 
 
 FORMULAS = {row.name: row for row in list(globals().values()) if isinstance(row, Formula)}

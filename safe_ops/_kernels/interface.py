@@ -10,7 +10,7 @@ Window = Sequence[list[int] | tuple[int, int]]
 
 
 class Kernels(Protocol):
-    """Six kernels over contiguous tensors. The caller allocates every result."""
+    """Seven kernels over contiguous tensors. The caller allocates every result."""
 
     def map(
         self,
@@ -39,3 +39,6 @@ class Kernels(Protocol):
 
     def unpool(self, grad: Tensor, places: Tensor, window: Window, out: Tensor) -> None:
         """Sum each gradient into its winner, and zero the rest of out."""
+
+    def fold(self, places: Tensor, bits: int, packed: Tensor, unfolds: bool) -> None:
+        """Pack flat places, or unpack them. Byte i holds places i, i + len(packed), ..."""

@@ -12,7 +12,7 @@ Order = list[int]
 def empty_like(tensor: Tensor) -> Tensor:
     """An output laid out as stock's pointwise ops would lay it out."""
     if tensor.is_contiguous():
-        return tensor.new_empty(tensor.shape)
+        return torch.empty_like(tensor, memory_format=torch.contiguous_format)
     return torch.empty_like(tensor)
 
 
@@ -37,8 +37,15 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.permute(order_of(tensor)).is_contiguous()
 
 
+def is_plain(tensor: Tensor, order: Order) -> bool:
+    """Whether this is the order of the dimensions themselves, and the tensor is dense in it."""
+    return tensor.is_contiguous() and order == sorted(order)
+
+
 def flatten(tensor: Tensor, order: Order) -> Tensor:
     """The elements in this order: a view if the tensor is dense in it, else a copy."""
+    if is_plain(tensor, order):
+        return tensor.as_strided((tensor.numel(),), (1,))  # Unlike view, this checks the storage.
     return tensor.permute(order).contiguous().view(-1)
 
 
@@ -48,7 +55,7 @@ def unflatten(flat: Tensor, sizes: Sequence[int], order: Order) -> Tensor:
 
 def in_order(tensor: Tensor, order: Order) -> Tensor:
     """The tensor itself if it is dense in this order, or else a copy that is."""
-    if tensor.permute(order).is_contiguous():
+    if is_plain(tensor, order) or tensor.permute(order).is_contiguous():
         return tensor
     strides = dense_strides(tensor.shape, order)
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)

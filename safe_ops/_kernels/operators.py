@@ -20,6 +20,7 @@ from .formulas import FORMULAS
 from .interface import Kernels
 
 _library = torch.library.Library("safe_ops", "FRAGMENT")
+_functions: dict[Any, Callable[..., Any]] = {}
 
 
 def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
@@ -30,9 +31,16 @@ def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., A
         _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
         _library.impl(name, internals.never_compiled(function), "CompositeExplicitAutograd")
         torch.library.register_fake(f"safe_ops::{name}", fake, lib=_library)
-        return getattr(torch.ops.safe_ops, name).default
+        registered = getattr(torch.ops.safe_ops, name).default
+        _functions[registered] = function
+        return registered
 
     return register
+
+
+def direct(op: Any) -> Callable[..., Any]:
+    """An operator that writes nothing, without the dispatcher unless something is watching."""
+    return op if internals.in_dispatch_mode() or internals.is_profiling() else _functions[op]
 
 
 def kernels_for(*tensors: Tensor) -> Kernels:
@@ -86,6 +94,28 @@ def _writing(out: Tensor, order: layout.Order) -> Iterator[Tensor]:
         target.copy_(flat.view(target.shape))
 
 
+def _map(
+    kernels: Kernels,
+    formula: str,
+    a: float,
+    b: float,
+    x: Tensor,
+    other: Tensor | None,
+    repeat: int,
+    out: Tensor,
+    mask: Tensor,
+    order: layout.Order,
+) -> None:
+    if not x.numel():
+        return
+    if out is not x and layout.is_plain(out, order):
+        source, flat = layout.flatten(x, order), layout.flatten(out, order)
+        return kernels.map(formula, a, b, source, other, repeat, flat, mask)
+    with _writing(out, order) as flat:
+        source = flat if out is x else layout.flatten(x, order)
+        kernels.map(formula, a, b, source, other, repeat, flat, mask)
+
+
 def _activate(
     x: Tensor, out: Tensor, operand: Tensor | None, formula: str, a: float, b: float
 ) -> tuple[Tensor, Tensor]:
@@ -104,10 +134,7 @@ def _activate(
         other, repeat = layout.flatten_broadcast(
             operand.clone() if shared else operand, x.shape, order
         )
-    with _writing(out, order) as flat:
-        if x.numel():
-            source = flat if out is x else layout.flatten(x, order)
-            kernels.map(formula, a, b, source, other, repeat, flat, mask)
+    _map(kernels, formula, a, b, x, other, repeat, out, mask, order)
     return mask, new_order(order)
 
 
@@ -141,10 +168,7 @@ def apply_mask(grad: Tensor, mask: Tensor, order: Tensor, formula: str, a: float
         raise RuntimeError(f"safe_ops: {formula} is not a backward map")
     kernels, dims = kernels_for(grad, mask), read_order(order, grad.dim())
     out = layout.empty_like(grad)
-    if grad.numel():
-        with _writing(out, dims) as flat:
-            source = layout.flatten(grad, dims)
-            kernels.map(formula, a, 0.0, source, None, 1, flat, mask.contiguous())
+    _map(kernels, formula, a, a, grad, None, 1, out, mask.contiguous(), dims)
     return out
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from . import vectorised
 from .formulas import FORMULAS
 from .interface import Window
 
@@ -12,10 +13,23 @@ def _shifts(like: Tensor) -> Tensor:
     return torch.arange(8, dtype=torch.uint8, device=like.device)
 
 
+# Multiplying eight bytes of 0 or 1 by this gathers them in the top byte, the first lowest.
+_GATHER = 0x0102040810204080
+
+
 def pack(flags: Tensor, invert: bool, mask: Tensor) -> None:
-    padded = flags.new_zeros(mask.numel() * 8, dtype=torch.uint8)
-    padded[: flags.numel()] = ~flags if invert else flags
-    torch.sum(padded.view(-1, 8) << _shifts(flags), 1, dtype=torch.uint8, out=mask)
+    padded = flags.new_zeros(mask.numel() * 8)
+    torch.logical_not(flags, out=padded[: flags.numel()])
+    if not invert:
+        padded[: flags.numel()].logical_not_()
+    _pack_own(padded, mask)
+
+
+def _pack_own(flags: Tensor, mask: Tensor) -> None:
+    """Pack flags that an op has just made, and overwrite them."""
+    if flags.numel() % 8:
+        flags = F.pad(flags, (0, -flags.numel() % 8))
+    mask.copy_(flags.view(torch.int64).mul_(_GATHER).bitwise_right_shift_(56))
 
 
 def unpack(mask: Tensor, count: int) -> Tensor:
@@ -37,14 +51,24 @@ def map(
     out: Tensor,
     mask: Tensor | None,
 ) -> None:
-    row = FORMULAS[formula]
+    row, form = FORMULAS[formula], vectorised.FORMS.get(formula) if x.is_cpu else None
+    wide = x if form and formula in vectorised.EXACT else widen(x)
+    result = target = out if wide is x else wide
     if other is not None:
-        x, other = x.view(-1, other.numel(), repeat), widen(other)[:, None]
-    bits = unpack(mask, x.numel()) if row.gate and mask is not None else None
-    result, bits = row.apply(widen(x), other, a, b, bits)
-    out.copy_(result.view(-1))
-    if row.activation and mask is not None:
-        pack(bits.view(-1), False, mask)
+        wide, target = (t.view(-1, other.numel(), repeat) for t in (wide, result))
+        other = widen(other)[:, None]
+    gate = mask if row.gate else None
+    if not form:
+        result, bits = row.apply(wide, other, a, b, gate if gate is None else unpack(gate, len(x)))
+    elif gate is None:
+        bits = form(wide, other, a, b, None, target)
+    else:
+        gate = vectorised.gate_of(gate, torch.empty_like(wide) if target is wide else target)
+        bits = form(wide, other, a, b, gate, target)
+    if result is not out:
+        out.copy_(result.view(-1))
+    if row.activation and mask is not None and bits is not None:
+        _pack_own(bits if other is None else bits.view(-1), mask)
 
 
 def argmax(x: Tensor, index: Tensor) -> None:
@@ -76,6 +100,9 @@ def pool(x: Tensor, window: Window, relu: bool, out: Tensor, places: Tensor) -> 
     top, left = _corners(places, window)
     down, across = index // x.size(2) - top, index % x.size(2) - left
     place = down // dilation[0] * kernel[1] + across // dilation[1]
+    # Where nothing beats -inf, CUDA's channels-last kernel names element 0 of the image.
+    first = -(top.clamp(max=0) // dilation[0]) * kernel[1] - left.clamp(max=0) // dilation[1]
+    place = place.where(best != -torch.inf, first)
     out.copy_(best)
     places.copy_(place.masked_fill(best <= 0, kernel[0] * kernel[1]) if relu else place)
 
@@ -98,3 +125,14 @@ def unpooled(grad: Tensor, places: Tensor, window: Window, height: int, width: i
 
 def unpool(grad: Tensor, places: Tensor, window: Window, out: Tensor) -> None:
     out.copy_(unpooled(grad, places, window, out.size(1), out.size(2)))
+
+
+def fold(places: Tensor, bits: int, packed: Tensor, unfolds: bool) -> None:
+    for number, row in enumerate(places.split(packed.numel())):
+        part = packed[: row.numel()]
+        if unfolds:
+            torch.bitwise_and(part >> number * bits, (1 << bits) - 1, out=row)
+        elif number:
+            part.add_(row, alpha=1 << number * bits)
+        else:
+            part.copy_(row)

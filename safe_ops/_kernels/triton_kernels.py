@@ -270,3 +270,28 @@ def unpool_kernel(
         won = inside & (tl.load(places + source, inside).to(tl.int32) == tap)
         total += tl.where(won, _widen(tl.load(grad + source, won)), 0.0)
     tl.store(out + at, _narrow(total, out), at < count)
+
+
+@triton.jit(do_not_specialize=["count", "size"])
+def fold_kernel(
+    places,
+    packed,
+    count: tl.int64,
+    size: tl.int64,
+    BITS: tl.constexpr,
+    UNFOLDS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    byte = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.zeros((BLOCK,), tl.int32)
+    if UNFOLDS:
+        value = tl.load(packed + byte, byte < size).to(tl.int32)
+    for row in tl.static_range(8 // BITS):
+        at = byte + row * size
+        inside = (byte < size) & (at < count)
+        if UNFOLDS:
+            tl.store(places + at, (value >> row * BITS & (1 << BITS) - 1).to(tl.uint8), inside)
+        else:
+            value |= tl.load(places + at, inside, other=0).to(tl.int32) << row * BITS
+    if not UNFOLDS:
+        tl.store(packed + byte, value.to(tl.uint8), byte < size)

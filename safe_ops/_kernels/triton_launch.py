@@ -84,3 +84,8 @@ def pool(x: Tensor, window: Window, relu: bool, out: Tensor, places: Tensor) -> 
 def unpool(grad: Tensor, places: Tensor, window: Window, out: Tensor) -> None:
     count, geometry = out.numel(), _geometry(out, grad, window)
     launch(kernels.unpool_kernel, count, _BLOCK, grad, out, places, count, *geometry, _BLOCK)
+
+
+def fold(places: Tensor, bits: int, packed: Tensor, unfolds: bool) -> None:
+    count, size = places.numel(), packed.numel()
+    launch(kernels.fold_kernel, size, _BLOCK, places, packed, count, size, bits, unfolds, _BLOCK)

@@ -14,11 +14,12 @@ from torch.nn import functional as F  # noqa: F401  TorchScript looks it up here
 
 from .. import _torch_internals as internals
 from .. import modules
+from .._ops import draws
 from .._ops.affine import AffineOps, without_input
+from .._ops.attempts import try_max_pool1d, try_max_pool2d
 from .._ops.forwards import Forward
 from .._ops.fx import call_as_stock
 from .._ops.marks import MARK, StandsForConverted
-from .._ops.pooling import try_max_pool1d, try_max_pool2d
 from .._ops.routing import Route, route
 
 # Given the layer, its input and the stock call, returns None where that call should run.
@@ -104,6 +105,8 @@ def when_marked(cls: type[nn.Module], stock: Forward) -> Forward:
 
     def forward(self: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         if getattr(self, MARK, None) is None or isinstance(input, torch.fx.Proxy):
+            return stock(self, input, *args, **kwargs)
+        if cls is nn.Dropout and not draws.is_faster(input, self.inplace):
             return stock(self, input, *args, **kwargs)
         if attempt is None:
             return safe(self, input, *args, **kwargs)

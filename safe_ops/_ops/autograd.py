@@ -4,6 +4,7 @@ Forward saves a packed mask and nothing of the input or output. Backward applies
 mask to the gradient, which is linear and diagonal, and so its own backward.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,24 +12,28 @@ from torch import Tensor
 
 from .._kernels import layout, operators, reference
 from .._kernels.formulas import FORMULAS
-from .inplace import overwrite, prepare_write
+from .compiled import run_compiled
+from .inplace import prepare_write
 from .routing import Route, is_recording, route
 
+Anchors = Sequence[Tensor]
 
-def anchor_to(*inputs: Tensor | None) -> Tensor | None:
-    """A zero that depends on the inputs, and keeps none of their memory.
+
+def anchors_of(*inputs: Tensor | None) -> Anchors:
+    """Empty tensors that depend on the inputs, and keep none of their memory.
 
     In stock, an activation's gradient depends on its input, with derivative zero. A
     gradient penalty needs that edge to reach the biases that come before it.
     """
-    zeros = [x.as_strided((0,), (1,)).sum() for x in inputs if x is not None and x.requires_grad]
-    return sum(zeros[1:], zeros[0]) if zeros else None
+    return [
+        torch.as_strided_copy(x, (0,), (1,)) for x in inputs if x is not None and x.requires_grad
+    ]
 
 
-def anchored(grad: Tensor, anchor: Tensor | None) -> Tensor:
-    if anchor is None or not torch.is_grad_enabled():
-        return grad
-    return grad - anchor  # Adding would turn -0.0 into 0.0.
+def anchored(grad: Tensor, anchors: Anchors) -> Tensor:
+    for anchor in anchors if torch.is_grad_enabled() else ():
+        grad = grad - anchor.sum()  # Adding would turn -0.0 into 0.0.
+    return grad
 
 
 class _Step(NamedTuple):
@@ -36,7 +41,7 @@ class _Step(NamedTuple):
 
     formula: str
     a: float
-    anchor: Tensor | None
+    anchors: Anchors
 
 
 class SafeMask(torch.autograd.Function):
@@ -49,24 +54,30 @@ class SafeMask(torch.autograd.Function):
         a: float,
         b: float,
         inplace: bool,
-        anchor: list[Tensor | None],
+        anchors: Anchors,
     ) -> Tensor:
         if inplace:
             out, (mask, order) = (input, operators.activate_(input, operand, formula, a, b))
             ctx.mark_dirty(input)
         else:
-            out, mask, order = operators.activate(input, operand, formula, a, b)
+            out, mask, order = operators.direct(operators.activate)(input, operand, formula, a, b)
         ctx.save_for_backward(mask, order)
-        ctx.formula, ctx.a, ctx.anchor = FORMULAS[formula].backward, a, anchor[0]
+        ctx.formula, ctx.a, ctx.anchors = FORMULAS[formula].backward, a, anchors
         ctx.other_shape = None if operand is None else operand.shape
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         mask, order = ctx.saved_tensors
-        grad = apply_mask(grad, mask, order, ctx.formula, ctx.a, ctx.anchor)
+        grad = apply_mask(grad, mask, order, ctx.formula, ctx.a, ctx.anchors)
         for_other = grad.sum_to_size(ctx.other_shape) if ctx.needs_input_grad[1] else None
         return grad, for_other, None, None, None, None, None
+
+
+def _masked(grad: Tensor, mask: Tensor, order: Tensor, formula: str, a: float) -> Tensor:
+    if grad.dim() > 1:  # Stock's gradient has the layout of the activation, and so has ours.
+        grad = layout.in_order(grad, operators.read_order(order, grad.dim()))
+    return operators.direct(operators.apply_mask)(grad, mask, order, formula, a)
 
 
 class SafeMaskGradient(torch.autograd.Function):
@@ -74,9 +85,7 @@ class SafeMaskGradient(torch.autograd.Function):
     def forward(ctx: Any, grad: Tensor, mask: Tensor, order: Tensor, step: _Step) -> Tensor:
         ctx.save_for_backward(mask, order)
         ctx.step = step
-        # Stock's gradient has the layout of the activation, and so has ours.
-        grad = layout.in_order(grad, operators.read_order(order, grad.dim()))
-        return operators.apply_mask(grad, mask, order, step.formula, step.a)
+        return _masked(grad, mask, order, step.formula, step.a)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -84,17 +93,19 @@ class SafeMaskGradient(torch.autograd.Function):
 
 
 def apply_mask(
-    grad: Tensor, mask: Tensor, order: Tensor, formula: str, a: float, anchor: Tensor | None
+    grad: Tensor, mask: Tensor, order: Tensor, formula: str, a: float, anchors: Anchors
 ) -> Tensor:
-    if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling():  # As under compiled autograd.
         return operators.apply_mask(grad, mask, order, formula, a)
-    if route(grad) is Route.EAGER:
-        result = SafeMaskGradient.apply(grad, mask, order, _Step(formula, a, anchor))
-    else:
+    if route(grad) is not Route.EAGER:
         dims = operators.read_order(order, grad.dim())
         bits = layout.unflatten(reference.unpack(mask, grad.numel()), grad.shape, dims)
-        result, _ = FORMULAS[formula].apply(reference.widen(grad), None, a, 0.0, bits)
-    return anchored(result.to(grad.dtype), anchor)
+        result = FORMULAS[formula].apply(reference.widen(grad), None, a, a, bits)[0].to(grad.dtype)
+    elif torch.is_grad_enabled():
+        result = SafeMaskGradient.apply(grad, mask, order, _Step(formula, a, anchors))
+    else:
+        return _masked(grad, mask, order, formula, a)
+    return anchored(result, anchors)
 
 
 def run(
@@ -109,11 +120,10 @@ def run(
     """Run a formula on checked arguments, by the compiled or the eager route."""
     a, b = (*constants, 0.0, 0.0)[:2]
     if way is Route.COMPILED:
-        out = SafeMask.apply(input, operand, formula, float(a), float(b), False, [None])
-        return overwrite(input, out) if inplace else out
+        return run_compiled(formula, input, inplace, operand, float(a), float(b))
     recording = is_recording(input, operand)
     if inplace:
         prepare_write(op, input, recording)
-    anchor = anchor_to(input, operand) if recording and FORMULAS[formula].activation else None
-    # In a list the anchor is no input, and so costs an ordinary backward nothing.
-    return SafeMask.apply(input, operand, formula, float(a), float(b), bool(inplace), [anchor])
+    anchors = anchors_of(input, operand) if recording and FORMULAS[formula].activation else []
+    # In a list the anchors are no inputs, and so cost an ordinary backward nothing.
+    return SafeMask.apply(input, operand, formula, float(a), float(b), bool(inplace), anchors)

@@ -17,20 +17,37 @@ def is_covered(input: Tensor, p: Any, training: Any) -> bool:
     return drawn and (input.is_cpu or input.is_cuda)
 
 
-def draw(input: Tensor, p: float, inplace: bool) -> tuple[Tensor, float]:
-    """Which elements are kept, and what those are multiplied by."""
-    if input.is_cuda and not inplace:
-        # Stock's fused kernel numbers its draws in its own way, so only it can match.
-        return torch.native_dropout(input.detach(), p, True)[1], 1 / (1 - p)
+def is_faster(input: Any, inplace: Any) -> bool:
+    """On a GPU stock's fused dropout keeps only a byte, and drawing its numbers costs a pass."""
+    return bool(inplace) or not getattr(input, "is_cuda", False)
+
+
+def draw(input: Tensor, p: float, inplace: bool) -> tuple[Tensor, float, float]:
+    """Which elements are kept, and what backward and forward multiply those by."""
+    if input.is_cuda:
+        return _draw_as_cuda(input, p, inplace)
     kept = torch.empty_like(input, dtype=torch.bool)
     # A compiler or a dispatch mode must see the draw, so that it can replay it.
     watched = torch.compiler.is_dynamo_compiling() or internals.in_dispatch_mode()
-    extension = backends.extension() if input.is_cpu and not watched else None
+    extension = None if watched else backends.extension()
     if extension and draws_as_stock(extension):
         extension.bernoulli(kept, 1 - p, torch.default_generator)
     else:
         kept.bernoulli_(1 - p)
-    return kept, _scale(p, input.dtype)
+    scale = (_scale if watched else _known_scale)(p, input.dtype)
+    return kept, scale, scale
+
+
+def _draw_as_cuda(input: Tensor, p: float, inplace: bool) -> tuple[Tensor, float, float]:
+    if not inplace:
+        # Stock's fused kernel numbers its draws in its own way, so only it can match. It
+        # rounds 1 - p before it divides, and its backward does not.
+        kept = torch.native_dropout(input.detach(), p, True)[1]
+        return kept, 1 / (1 - p), 1 / rounded(1 - p, _wide(input.dtype))
+    # The noise has the input's type, and float64 draws other numbers than the rest.
+    drawn = torch.float64 if input.dtype == torch.float64 else torch.bool
+    scale = rounded(1 / (1 - p), input.dtype)
+    return torch.empty_like(input, dtype=drawn).bernoulli_(1 - p).bool(), scale, scale
 
 
 @functools.cache
@@ -43,7 +60,13 @@ def draws_as_stock(extension: Any) -> bool:
     return torch.equal(*flags) and torch.equal(ours.get_state(), stock.get_state())
 
 
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype == torch.float64 else torch.float32
+
+
 def _scale(p: float, dtype: torch.dtype) -> float:
     """Stock divides its noise by 1 - p, which rounds the quotient to the input's type."""
-    wide = dtype if dtype == torch.float64 else torch.float32
-    return rounded(1 / rounded(1 - p, wide), dtype)
+    return rounded(1 / rounded(1 - p, _wide(dtype)), dtype)
+
+
+_known_scale = functools.lru_cache(64)(_scale)

@@ -1,4 +1,8 @@
-"""The C++ autograd node, which runs the ordinary eager call with no Python on the way."""
+"""The ops of csrc/ops/node.h, which run the ordinary eager call with no Python on the way.
+
+For any call that is not plainly in order, each writes nothing and returns None. Dynamo
+cannot trace them.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,32 +11,58 @@ from torch import Tensor
 
 from .. import _torch_internals as internals
 from .._kernels import native
+from .._kernels.interface import Window
 from .._saved.producers import spare_producer
-from .autograd import anchor_to, apply_mask
+from .autograd import anchors_of, apply_mask
+from .pooling import unpool
+from .scatter import clear_winners
 
 
 @internals.never_compiled
 def _apply_mask(
     grad: Tensor, mask: Tensor, order: Tensor, formula: str, a: float, inputs: list[Tensor]
 ) -> Tensor:
-    return apply_mask(grad, mask, order, formula, a, anchor_to(*inputs))
+    return apply_mask(grad, mask, order, formula, a, anchors_of(*inputs))
+
+
+@internals.never_compiled
+def _clear_winners(grad: Tensor, index: Tensor, dim: int) -> Tensor:
+    return clear_winners(grad, index, dim)
+
+
+@internals.never_compiled
+def _unpool(
+    grad: Tensor,
+    packed: Tensor,
+    order: Tensor,
+    window: Window,
+    size: list[int],
+    relu: bool,
+    inputs: list[Tensor],
+) -> Tensor:
+    options = [value for pair in window for value in pair]
+    return unpool(grad, packed, order, options, size, relu, anchors_of(*inputs))
 
 
 def connect(extension: Any) -> None:
-    """Give the node the two rare cases that it leaves to Python."""
-    global attempt
-    extension.set_node_callbacks(spare_producer, internals.slot_names, _apply_mask)
-    attempt = extension.activate
+    """Give the nodes the rare cases that they leave to Python."""
+    global ops
+    extension.set_node_callbacks(
+        spare_producer, internals.slot_names, _apply_mask, _clear_winners, _unpool
+    )
+    ops = extension
 
 
-def _connect_first(*arguments: Any) -> Tensor | None:
-    extension = native.loaded()
-    if extension is None:
-        return None
-    connect(extension)
-    return attempt(*arguments)
+def _decline(*_: Any) -> None:
+    return None
 
 
-# (formula, input, inplace, operand, *constants) -> the result. For any call that is not
-# plainly in order it writes nothing and returns None. Dynamo cannot trace it.
-attempt: Callable[..., Tensor | None] = _connect_first
+class _Unconnected:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if native.loaded() is None:
+            return _decline
+        connect(native.loaded())
+        return getattr(ops, name)
+
+
+ops: Any = _Unconnected()

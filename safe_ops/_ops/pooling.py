@@ -1,22 +1,26 @@
-"""Max pooling that keeps each winner's place within its window, and nothing else."""
+"""Max pooling that keeps each winner's place within its window, and nothing else.
+
+csrc/ops/pooling.cpp is its C++ twin.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from .. import _torch_internals as internals
 from .._kernels import layout, operators, reference
-from .._kernels.interface import Window
+from .._kernels.interface import Kernels, Window
 from .._kernels.operators import operator
-from .autograd import anchor_to, anchored
+from .autograd import Anchors, anchored, anchors_of
 from .constants import plain
 from .routing import Route, is_recording, route
 
 _CHANNELS_LAST = [0, 2, 3, 1]
 
 
-def _is_omitted(stride: Any) -> bool:
+def is_omitted(stride: Any) -> bool:
     return stride is None or (isinstance(stride, list | tuple) and not stride)
 
 
@@ -36,7 +40,7 @@ def _plan(
 ) -> tuple[list[int], list[int]] | None:
     """The window and the output's size, or None where stock must serve or complain."""
     kernel, stride, padding, dilation = map(_pair, options)
-    if _is_omitted(options[1]):
+    if is_omitted(options[1]):
         stride = kernel
     if not (kernel and stride and padding and dilation) or kernel[0] * kernel[1] > 255:
         return None
@@ -63,12 +67,6 @@ def _bits(options: Sequence[int], relu: bool) -> int:
 
 def _packed_size(count: int, bits: int) -> int:
     return (count * bits + 7) // 8
-
-
-def _unpack(packed: Tensor, bits: int, count: int) -> Tensor:
-    """Byte i holds places i, i + len(packed), ..., which keeps every step contiguous."""
-    rows = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return torch.cat(rows)[:count]
 
 
 def _order_of(x: Tensor) -> list[int]:
@@ -104,20 +102,25 @@ def max_pool(x: Tensor, options: list[int], size: list[int], relu: bool) -> tupl
     order, bits = _order_of(x), _bits(options, relu)
     out = _new_images(x, size, order)
     planes = _planes(out, order)
-    rows = x.new_empty((8 // bits, _packed_size(out.numel(), bits)), dtype=torch.uint8)
-    rows.view(-1)[out.numel() :] = 0
-    places = rows.view(-1)[: out.numel()].view(planes.shape)
-    operators.kernels_for(x).pool(_planes(x, order), _window(options), relu, planes, places)
-    packed = rows[0].clone()
-    for row in range(1, len(rows)):
-        packed.add_(rows[row], alpha=1 << row * bits)
+    kernels, count = operators.kernels_for(x), out.numel()
+    places = packed = x.new_empty(count, dtype=torch.uint8)
+    kernels.pool(_planes(x, order), _window(options), relu, planes, places.view(planes.shape))
+    if bits < 8:
+        packed = places.new_empty(_packed_size(count, bits))
+        kernels.fold(places, bits, packed, False)
     return out, packed, operators.new_order(order)
 
 
-def _places(grad: Tensor, packed: Tensor, options: list[int], relu: bool) -> Tensor:
+def _places(
+    kernels: Kernels, grad: Tensor, packed: Tensor, options: list[int], relu: bool
+) -> Tensor:
     bits = _bits(options, relu)
     operators.check_bytes("places", packed, _packed_size(grad.numel(), bits))
-    return _unpack(packed, bits, grad.numel()).view(grad.shape)
+    if bits == 8:
+        return packed.contiguous().view(grad.shape)
+    places = packed.new_empty(grad.numel())
+    kernels.fold(places, bits, packed.contiguous(), True)
+    return places.view(grad.shape)
 
 
 @operator(
@@ -128,8 +131,8 @@ def max_unpool(
     grad: Tensor, packed: Tensor, order: list[int], options: list[int], size: list[int], relu: bool
 ) -> Tensor:
     out, planes = _new_images(grad, size, order), _planes(grad, order)
-    places = _places(planes, packed, options, relu)
     kernels = operators.kernels_for(grad, packed)
+    places = _places(kernels, planes, packed, options, relu)
     kernels.unpool(planes, places, _window(options), _planes(out, order))
     return out
 
@@ -137,73 +140,48 @@ def max_unpool(
 class SafeMaxPool(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, input: Tensor, options: list[int], size: list[int], relu: bool, anchor: list[Any]
+        ctx: Any, input: Tensor, options: list[int], size: list[int], relu: bool, anchors: Anchors
     ) -> Tensor:
         out, packed, order = max_pool(input, options, size, relu)
         ctx.save_for_backward(packed, order)
-        ctx.plan, ctx.anchor = (options, input.shape[2:], relu), anchor[0]
+        ctx.plan = options, input.shape[2:], relu, anchors
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        packed, saved_order = ctx.saved_tensors
-        order = operators.read_order(saved_order, 4)
-        options, size, relu = ctx.plan
-        if route(grad) is Route.EAGER and not is_recording(grad):
-            result = max_unpool(grad, packed, order, options, size, relu)
-        else:
-            planes = _planes(grad, order)
-            places = _places(planes, packed, options, relu)
-            sums = reference.unpooled(planes, places, _window(options), *size)
-            is_last = order == _CHANNELS_LAST
-            result = sums.permute(0, 3, 1, 2) if is_last else sums.view(*grad.shape[:2], *size)
-        return anchored(result, ctx.anchor), None, None, None, None
+        return unpool(grad, *ctx.saved_tensors, *ctx.plan), None, None, None, None
 
 
-def try_max_pool2d(
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: Any = False,
-    *,
-    relu: bool = False,
-) -> Tensor | None:
+def unpool(
+    grad: Tensor,
+    packed: Tensor,
+    saved_order: Tensor,
+    options: list[int],
+    size: Sequence[int],
+    relu: bool,
+    anchors: Anchors,
+) -> Tensor:
+    order = operators.read_order(saved_order, 4)
+    if route(grad) is Route.EAGER and not is_recording(grad):
+        return anchored(max_unpool(grad, packed, order, options, size, relu), anchors)
+    planes = _planes(grad, order)
+    with internals.outside_transforms():
+        places = _places(cast(Kernels, reference), planes, packed, options, relu)
+    sums = reference.unpooled(planes, places, _window(options), *size)
+    is_last = order == _CHANNELS_LAST
+    result = sums.permute(0, 3, 1, 2) if is_last else sums.view(*grad.shape[:2], *size)
+    return anchored(result, anchors)
+
+
+def run(input: Tensor, options: Sequence[Any], ceil_mode: Any, relu: bool) -> Tensor | None:
     """The pooled input, or None where the stock op should run."""
-    # A compiler plans memory itself, and stock's max pooling does not save its output.
     if route(input) is not Route.EAGER or not is_recording(input):
         return None
     if input.dim() not in (3, 4) or not input.numel() or not isinstance(ceil_mode, bool):
         return None
-    plan = _plan(input, (kernel_size, stride, padding, dilation), ceil_mode)
+    plan = _plan(input, options, ceil_mode)
     if plan is None:
         return None
     if input.dim() == 4:
-        return SafeMaxPool.apply(input, *plan, relu, [anchor_to(input)])
-    return SafeMaxPool.apply(input[None], *plan, relu, [anchor_to(input)])[0]
-
-
-def try_max_pool1d(
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: Any = False,
-) -> Tensor | None:
-    if route(input) is not Route.EAGER or input.dim() not in (2, 3):
-        return None
-    options = []
-    for value, across in (
-        (kernel_size, 1),
-        (kernel_size if _is_omitted(stride) else stride, 1),
-        (padding, 0),
-        (dilation, 1),
-    ):
-        options.append([across, *value] if isinstance(value, list | tuple) else [across, value])
-    if any(len(pair) != 2 for pair in options):
-        return None
-    kernel_size, stride, padding, dilation = options
-    out = try_max_pool2d(input.unsqueeze(-2), kernel_size, stride, padding, dilation, ceil_mode)
-    return None if out is None else out.squeeze(-2)
+        return SafeMaxPool.apply(input, *plan, relu, anchors_of(input))
+    return SafeMaxPool.apply(input[None], *plan, relu, anchors_of(input))[0]

@@ -1,4 +1,7 @@
-"""scatter_onehot, which saves a narrow index where that is smaller than a bitmask."""
+"""scatter_onehot, which saves a narrow index where that is smaller than a bitmask.
+
+csrc/ops/scatter.cpp is its C++ twin.
+"""
 
 from typing import Any
 
@@ -6,8 +9,7 @@ import torch
 from torch import Tensor
 
 from .._kernels import operators
-from . import checks
-from .activation import run_routed
+from . import autograd, checks
 from .inplace import overwrite, prepare_write
 from .routing import Route, is_recording, route
 
@@ -39,14 +41,16 @@ class SafeScatter(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.hard:
-            (index,) = ctx.saved_tensors
-            if torch.compiler.is_dynamo_compiling():
-                grad = operators.put(grad, index, ctx.dim, 0.0, False)
-            elif route(grad) is Route.EAGER:
-                grad = SafeScatter.apply(grad, index, ctx.dim, 0.0, False, False)
-            else:
-                grad = grad.scatter(ctx.dim, index.long(), 0.0)
+            grad = clear_winners(grad, ctx.saved_tensors[0], ctx.dim)
         return grad, None, None, None, None, None
+
+
+def clear_winners(grad: Tensor, index: Tensor, dim: int) -> Tensor:
+    if torch.compiler.is_dynamo_compiling():
+        return operators.put(grad, index, dim, 0.0, False)
+    if route(grad) is Route.EAGER:
+        return SafeScatter.apply(grad, index, dim, 0.0, False, False)
+    return grad.scatter(dim, index.long(), 0.0)
 
 
 def scatter_onehot(
@@ -61,12 +65,12 @@ def scatter_onehot(
         return input if inplace else out[0]
     if input.dim() == 0:
         flags = torch.ones_like(input, dtype=torch.bool)
-        return run_routed(op, way, "masked_fill", input, inplace, flags, 1.0)
+        return autograd.run(op, way, "masked_fill", input, inplace, flags, 1.0)
     if index is None:
         index = operators.argmax(input.detach(), dim)
     if not hard and input.size(dim) < 8 and is_recording(input):
         flags = torch.zeros_like(input, dtype=torch.bool).scatter_(dim, index.long(), True)
-        return run_routed(op, way, "masked_fill", input, inplace, flags, 1.0)
+        return autograd.run(op, way, "masked_fill", input, inplace, flags, 1.0)
     if way is Route.COMPILED:
         out = SafeScatter.apply(input, index, dim, 1.0, hard, False)
         return overwrite(input, out) if inplace else out

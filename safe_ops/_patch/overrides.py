@@ -10,7 +10,7 @@ from .. import _torch_internals as internals
 from .. import functional
 from .._ops import draws
 from .._ops.affine import is_affine_batch_norm, is_affine_convolution, without_input
-from .._ops.pooling import try_max_pool1d, try_max_pool2d
+from .._ops.attempts import try_max_pool1d, try_max_pool2d
 from .._ops.routing import takes_from_stock
 
 aten = torch.ops.aten
@@ -46,8 +46,9 @@ def _threshold(inplace: bool, input: Tensor, threshold: float, value: float) -> 
 
 
 def _drop(inplace: bool, input: Tensor, p: float, training: bool) -> Tensor | None:
-    # On a GPU stock's fused dropout keeps only a byte, and drawing its numbers costs a pass.
-    if input.is_cpu and takes_from_stock(input, inplace) and draws.is_covered(input, p, training):
+    if not draws.is_faster(input, inplace):
+        return None
+    if takes_from_stock(input, inplace) and draws.is_covered(input, p, training):
         return functional.dropout(input, p, training, inplace)
     return None
 

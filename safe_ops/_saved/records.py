@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch_internals as internals
-from . import sites, watcher
+from . import sharing, sites, watcher
 
 
 class Culprit(NamedTuple):
@@ -54,6 +54,10 @@ def _unexpanded(tensor: Tensor, strides: tuple[int, ...] | None) -> Tensor:
     return tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
 
 
+def _share_memory(a: Tensor, b: Tensor) -> bool:
+    return internals.address_of(a) == internals.address_of(b)
+
+
 class Snapshot:
     """A copy made at save time, for a tensor whose writes could go unheard."""
 
@@ -62,7 +66,7 @@ class Snapshot:
     MOST_NODES = 2000
     nodes_seen = 0
 
-    def __init__(self, tensor: Tensor, module: Any, ledger: Any) -> None:
+    def __init__(self, tensor: Tensor, module: Any, ledger: Any, is_lazy: bool = False) -> None:
         base: Any = internals.base_of(tensor)
         self.witness = module.witness(tensor, ledger) if module else None
         self.storage = storage_of(tensor)
@@ -72,6 +76,7 @@ class Snapshot:
         self.is_parameter = base.is_leaf and (
             base.requires_grad or isinstance(base, torch.nn.Parameter)
         )
+        self._is_leaf = base.is_leaf
         self.is_unread = False  # Only its node can tell: see exemptions.py.
         self.producer = self.witness.producer if self.witness else -1
         if not self.witness and not base.is_leaf and Snapshot.nodes_seen < self.MOST_NODES:
@@ -82,9 +87,19 @@ class Snapshot:
         self.base = weakref.ref(base)
         self.version = internals.version_of(tensor)
         with internals.outside_dispatch_modes(tensor):
+            lazy = sharing.lazy_copy(tensor, base) if is_lazy and self.storage else None
             self._alias = tensor.detach()
-            self._copy = _unexpanded(self._alias, self.strides).clone()
+            self._checksum = None if lazy is None else sharing.checksum(lazy)
+            self._copy = _unexpanded(self._alias if lazy is None else lazy, self.strides)
+            if lazy is None:
+                self._copy = self._copy.clone()
         self.nbytes = self._copy.nbytes if self.storage else 0
+        self.is_counted = False
+
+    def __del__(self) -> None:
+        if getattr(self, "_checksum", None) is not None:
+            self._copy = self._checksum = None  # type: ignore[assignment]
+            sharing.release(self._alias)
 
     def live(self) -> Tensor:
         return self._alias
@@ -92,8 +107,16 @@ class Snapshot:
     def copy(self) -> Tensor:
         return self._copy
 
-    def loss(self) -> None:
-        return None
+    def is_shared(self) -> bool:
+        """Whether the copy is still only a promise, since nobody has asked to write."""
+        return self._checksum is not None and _share_memory(self._copy, self._alias)
+
+    def loss(self) -> str | None:
+        if self._checksum is None or not (self._is_leaf or self.version_moved()):
+            return None
+        with internals.outside_dispatch_modes():
+            is_intact = torch.equal(sharing.checksum(self._copy), self._checksum)
+        return None if is_intact else "unexplained"
 
     def culprit(self) -> Culprit:
         return self.witness.culprit() if self.witness else self.heard
@@ -125,11 +148,18 @@ def can_compare(values: Tensor) -> bool:
     return not (values.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def _is_view_of_same(a: Tensor, b: Tensor) -> bool:
+    if not (storage_of(a) and storage_of(b) and _share_memory(a, b)):
+        return False
+    places = [(t.stride(), t.storage_offset(), t.is_conj(), t.is_neg()) for t in (a, b)]
+    return places[0] == places[1]
+
+
 def are_identical(copy: Tensor, values: Tensor) -> bool:
     """Whether no difference can be shown, bit for bit."""
     if values.shape != copy.shape or values.dtype != copy.dtype:
         return False
-    if not can_compare(values):
+    if not can_compare(values) or _is_view_of_same(copy, values):
         return True
     with internals.outside_dispatch_modes(values):
         return torch.equal(_bits(copy), _bits(values.detach().to(copy.device)))

@@ -23,6 +23,8 @@ _OPTIMIZERS = _TORCH + "optim" + os.sep
 class Site(NamedTuple):
     frame: FrameSummary | None
     in_optimizer: bool = False
+    # A pointer that a forward asks for, as cuDNN's RNN does for each weight, is to be read.
+    is_in_forward: bool = False
 
 
 class Writer(NamedTuple):
@@ -65,21 +67,25 @@ def _classify(filename: str) -> tuple[bool, bool]:
 def here() -> int:
     """The number of the innermost line that is neither torch's nor ours, or -1."""
     frame = sys._getframe().f_back
-    in_optimizer = False
+    in_optimizer = is_in_forward = False
+    module_call = internals.module_call_code()
     while frame:
         code = frame.f_code
         is_users, is_optimizer = _classify(code.co_filename)
         in_optimizer = in_optimizer or is_optimizer
+        is_in_forward = is_in_forward or code is module_call
         if is_users:
-            return _number(code.co_filename, frame.f_lineno, code.co_name, in_optimizer)
+            return _number(
+                code.co_filename, frame.f_lineno, code.co_name, in_optimizer, is_in_forward
+            )
         frame = frame.f_back
     return -1
 
 
 @functools.cache
-def _number(filename: str, line: int, function: str, in_optimizer: bool) -> int:
+def _number(filename: str, line: int, function: str, *traits: bool) -> int:
     number = next(_numbers)
-    _sites[number] = Site(FrameSummary(filename, line, function, lookup_line=False), in_optimizer)
+    _sites[number] = Site(FrameSummary(filename, line, function, lookup_line=False), *traits)
     return number
 
 

@@ -28,12 +28,14 @@ class Part(NamedTuple):
 
 def plan(rehearse):
     """Stages that follow one another. The parts of a stage run side by side."""
-    device, backends = ("cpu", ["cpp", "triton"]) if rehearse else ("cuda", ["cuda", "triton"])
+    device, backends = (
+        ("cpu", ["cpp", "triton"]) if rehearse else ("cuda", ["cuda", "nvrtc", "triton"])
+    )
     python = [sys.executable, "-m"]
     # A rehearsal collects every test, but runs a sample: make test runs them all.
     sample = ["-k", "relu6 and not float"] if rehearse else []
     unrehearsed = ["--collect-only"] if rehearse else []
-    workers = ["-n", "6"] if importlib.util.find_spec("xdist") and not rehearse else []
+    workers = ["-n", "4"] if importlib.util.find_spec("xdist") and not rehearse else []
 
     def tests(name, backend, seconds, *arguments, prefix=(), **variables):
         variables.update(SAFE_OPS_TEST_DEVICE=device, SAFE_OPS_TEST_BACKENDS=backend)
@@ -41,13 +43,16 @@ def plan(rehearse):
         return Part(name, [*command, *arguments], seconds, tuple(variables.items()))
 
     def benchmark(backend, *options, parts=("ops",), only=""):
-        size = ["--only", only, "--seconds", "0.3"]
+        size = ["--only", only, "--seconds", "0.2"]
         if rehearse:
-            size = ["--only", only or "2^10", "--seconds", "0", "--no-compile"]
+            size = ["--only", only or "8, 2^10", "--seconds", "0", "--no-compile"]
         variables = {"SAFE_OPS_BACKEND": backend, "TRITON_INTERPRET": str(int(rehearse))}
         command = [*python, "benchmarks", *parts, "--device", device, *size, *options]
         return Part(
-            f"{' and '.join(parts)} timed on {backend}", command, 90, tuple(variables.items())
+            f"{' and '.join(parts)} timed on {backend} {only}".strip(),
+            command,
+            70,
+            tuple(variables.items()),
         )
 
     suite = ["tests/ops", "tests/kernels/test_backends.py", "tests/memory/test_neighbours.py"]
@@ -77,8 +82,16 @@ def plan(rehearse):
         Part("build and self-check", [*python, "safe_ops"], 150),
         Part("guards' build", guards, 150),
     ]
+    if not rehearse:
+        builds.append(
+            Part("NVRTC's build", builds[0].command, 150, (("SAFE_OPS_BACKEND", "nvrtc"),))
+        )
     # The benchmarks have the GPU to themselves, and come early so that they cannot be cut.
-    timings = [benchmark(backends[0]), benchmark(backends[1], "--no-compile")]
+    timings = [
+        benchmark(backends[0], only="2^26"),
+        *(benchmark(b, "--no-compile") for b in backends),
+    ]
+    timings = timings[rehearse:]
     if importlib.util.find_spec("torchvision"):
         only = "resnet18, 8" if rehearse else "resnet18"
         timings.append(benchmark(backends[0], parts=("steps", "guard"), only=only))

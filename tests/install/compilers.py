@@ -8,11 +8,13 @@ from safe_ops._saved import watcher
 NO_COMPILER = {"CXX": None, "PATH": "/nonexistent"}
 
 
-def stand_in_compiler(folder, before_linking="true"):
+def stand_in_compiler(folder, before_linking="true", version="1.0"):
     """A compiler that links by copying the real library, and the log of its links."""
     compiler, log = folder / "c++", folder / "links"
     cpu, saved = (shlex.quote(module.__file__) for module in (native.load_cpu(), watcher.load()))
     compiler.write_text(f"""#!/bin/sh
+[ "$1" = --version ] && exec echo {version}
+case "$1" in -print-file-name=* | -dM) exit ;; esac
 for output; do :; done
 [ "$1" = -shared ] || exec touch "$output"
 echo link >> {shlex.quote(str(log))}

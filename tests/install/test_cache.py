@@ -113,3 +113,42 @@ def test_guards_library_is_built_only_when_a_guard_needs_it(cache, tmp_path):
     assert run.stdout == "cpp [0.0, 2.0]\n" and run.stderr.count("copy every saved tensor") == 1
     python(code=TRAIN, CXX=compiler)
     assert python(code=TRAIN, **NO_COMPILER).stderr == ""
+
+
+def test_new_compiler_builds_again_and_a_broken_one_leaves_the_old_build(cache, tmp_path):
+    for version, linking, links in [
+        ("1", "true", 1),
+        ("1", "true", 1),
+        ("2", "true", 2),
+        ("3", "exit 1", 3),
+    ]:
+        compiler, log = stand_in_compiler(tmp_path, linking, version)
+        assert python(code=ASK, CXX=compiler).stdout == "cpp\n"
+        assert log.read_text().count("link") == links
+
+
+@pytest.mark.parametrize(
+    ("linking", "tries"),
+    [
+        ("echo error: no good; exit 1", 1),
+        ('echo no good > "$output"; exit', 1),
+        ("echo error: No space left on device; exit 1", 2),
+    ],
+)
+def test_failed_build_is_remembered_until_a_build_is_asked_for(cache, tmp_path, linking, tries):
+    compiler, log = stand_in_compiler(tmp_path, linking)
+    runs = [python(code=ASK, CXX=compiler) for _ in range(2)]
+    assert [run.stdout for run in runs] == ["torch\n"] * 2 and log.read_text() == "link\n" * tries
+    assert ("`python -m safe_ops build` tries again" in runs[1].stderr) == (tries == 1)
+    python("-m", "safe_ops", "build", CXX=stand_in_compiler(tmp_path)[0])
+    assert python(code=ASK, CXX=compiler).stdout == "cpp\n"
+
+
+def test_old_compiler_gets_one_line(cache, tmp_path):
+    compiler = tmp_path / "old"
+    compiler.write_text(
+        '#!/bin/sh\n[ "$1" = -dM ] && exec echo "#define __GNUC__ 8"\necho error; exit 1'
+    )
+    compiler.chmod(0o755)
+    last = python("-m", "safe_ops", "build", CXX=compiler, status=1).stderr.splitlines()[-1]
+    assert last.endswith("is g++ 8, which is too old; set CXX to clang 16 or g++ 11, or later")

@@ -3,6 +3,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor import metrics
+from torch._inductor.utils import run_and_get_code
 from torch.testing import assert_close
 
 import safe_ops
@@ -88,6 +90,38 @@ def test_inductor_runs_all_the_ops_together():
     outs = torch.compile(function, fullgraph=True)(x), function(x)
     assert_close(*outs)
     assert_close(*(torch.autograd.grad(y.mul_(2).square().sum(), x) for y in outs))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_activation_fuses_with_its_producer(inplace):
+    x, norm = torch.randn(4, 8, 6, 6, requires_grad=True), nn.BatchNorm2d(8)
+    passes = []
+    for relu in (F.relu, safe_ops.relu):
+        function = torch.compile(lambda x, relu=relu: relu(norm(x), inplace), fullgraph=True)
+        metrics.reset()
+        with torch.compiler.config.patch(force_disable_caches=True):
+            out, (code,) = run_and_get_code(function, x)
+        passes.append(metrics.generated_kernel_count)
+    assert 0 < passes[1] <= passes[0] and "ops.safe_ops" not in code
+    grads = (torch.autograd.grad(y.square().sum(), x) for y in (out.add_(1), norm(x).relu() + 1))
+    assert_close(*grads, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_compiler_keeps_no_output_in_the_place_of_a_mask(dtype):
+    def function(x):
+        outs = [safe_ops.relu(x)]
+        for slope in (0.5, 0.25, 2):
+            outs.append(safe_ops.leaky_relu(outs[-1] - 1, slope))
+        return outs
+
+    x = torch.randn(99, dtype=dtype, requires_grad=True)
+    grads = []
+    for run in (torch.compile(function, backend="aot_eager", fullgraph=True), function):
+        outs = run(source := x.clone())
+        source.detach().zero_()
+        grads.append(torch.autograd.grad(sum(out.mul_(2).sum() for out in outs), x))
+    assert_close(*grads)
 
 
 def test_in_place_op_writes_to_the_regions_input():

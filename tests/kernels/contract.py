@@ -75,7 +75,7 @@ class Contract:
     @each_type
     @pytest.mark.parametrize("edges", [False, True])
     def test_argmax_takes_the_first_tie_and_the_first_nan(self, kernels, dtype, edges):
-        for shape in [(5, 1, 1), (9, 7, 1), (6, 333, 1), (2, 41, 3), (2, 17, 300)]:
+        for shape in [(5, 1, 1), (9, 7, 1), (6, 333, 1), (2, 41, 3), (2, 17, 300), (2, 1100, 2)]:
             x = values(*shape, dtype=dtype, edges=edges).round()
             x[0] = -torch.inf
             index = torch.full((shape[0], shape[2]), -1)
@@ -122,6 +122,26 @@ class Contract:
                 implementation.unpool(grad, places, window, back)
                 results.append((out, places, back))
             assert_same(*results)
+
+    @pytest.mark.parametrize("bits", [1, 2, 4])
+    def test_fold_and_unfold(self, kernels, bits):
+        for count in (1, 7, 8, 9, 1000, 1031):
+            places = torch.randint(1 << bits, (count,), dtype=torch.uint8)
+            size = (count * bits + 7) // 8
+            packed, back = places.new_full((size,), 255), torch.full_like(places, 255)
+            kernels.fold(places, bits, packed, False)
+            listed = places.tolist()
+            assert packed.tolist() == [
+                sum(place << bits * row for row, place in enumerate(listed[byte::size]))
+                for byte in range(size)
+            ]
+            kernels.fold(back, bits, packed, True)
+            assert_same(back, places)
+
+    def test_hardtanh_passes_the_gradient_at_nan_as_on_cuda(self, kernels):
+        x, mask = torch.tensor([torch.nan, 0, -1, 1]), torch.zeros(1, dtype=torch.uint8)
+        kernels.map("hardtanh", -1.0, 1.0, x, None, 1, x, mask)
+        assert mask.item() == 0b0011
 
     def test_unpool_passes_over_a_place_outside_the_input(self, kernels):
         places = torch.tensor([0, 255, 9, 8], dtype=torch.uint8).view(1, 2, 2, 1)

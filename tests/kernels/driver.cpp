@@ -33,7 +33,8 @@ const Kernels kernels = {
     [](const Lines& l) { split(loops.argmax, l, cpu::argmax_units(l)); },
     [](const Lines& l) { split(loops.put, l, l.outer * l.inner); },
     [](const Pool& p) { split(loops.pool, p, cpu::pool_units(p)); },
-    [](const Pool& p) { split(loops.unpool, p, p.planes); }};
+    [](const Pool& p) { split(loops.unpool, p, p.planes); },
+    [](const Fold& f) { split(loops.fold, f, f.bytes()); }};
 #else
 struct HostGrid {
   template <class Body>
@@ -76,6 +77,7 @@ int main() {
       Pack pack;
       Lines lines;
       Pool pool;
+      Fold fold;
     } args;
     const int64_t kernel = number();
     receive(&args, number());
@@ -95,6 +97,7 @@ int main() {
     if (kernel == 3) kernels.put(args.lines);
     if (kernel == 4) kernels.pool(args.pool);
     if (kernel == 5) kernels.unpool(args.pool);
+    if (kernel == 6) kernels.fold(args.fold);
     for (const Buffer& buffer : buffers) {
       fwrite(buffer.data, 1, buffer.bytes, stdout);
       free(buffer.block);

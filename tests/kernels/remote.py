@@ -124,3 +124,6 @@ class Remote:
 
     def unpool(self, grad, places, window, out):
         self._pool(5, out, grad, window, False, [grad, out, places])
+
+    def fold(self, places, bits, packed, unfolds):
+        self._call(6, "3q", (places.numel(), bits, unfolds), [places, packed])

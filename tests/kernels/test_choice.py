@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import safe_ops
+from safe_ops._build import Unsupported
 from safe_ops._kernels import backends, native, reference
 from safe_ops._kernels.check import check
 from safe_ops._kernels.formulas import FORMULAS
 
-from ..harness import python, use_backend
+from ..harness import needs_extension, python, use_backend
 
 GPU = torch.device("cuda", 0)
 
@@ -24,7 +25,8 @@ def test_unknown_name_is_an_error_before_any_write():
     assert x.sum() == -3
 
 
-@pytest.mark.parametrize("name", ["cuda", "triton"])
+@needs_extension
+@pytest.mark.parametrize("name", ["cuda", "nvrtc", "triton"])
 def test_gpu_backend_leaves_the_cpu_alone(monkeypatch, name):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     use_backend(name)
@@ -33,6 +35,10 @@ def test_gpu_backend_leaves_the_cpu_alone(monkeypatch, name):
 
 def _unbuildable():
     raise RuntimeError("nvcc was not found")
+
+
+def _unsupported():
+    raise Unsupported("this is ROCm")
 
 
 def _wrong():
@@ -44,12 +50,14 @@ def _wrong():
 
 @pytest.fixture
 def gpu(monkeypatch):
+    extension = types.SimpleNamespace(serve=lambda *_: None)
     state = types.SimpleNamespace(capturing=False, loaders={})
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
     monkeypatch.setattr(backends, "check", lambda kernels, *_: check(kernels, torch.device("cpu")))
     monkeypatch.setattr(backends, "_LOADERS", state.loaders)
-    state.loaders.update(cuda=lambda: reference, triton=lambda: reference)
+    state.loaders.update(nvcc=lambda: reference, nvrtc=lambda: reference, triton=lambda: reference)
     use_backend("")
+    monkeypatch.setattr(native, "load_cpu", lambda: extension)
     yield state
     backends.reset()
 
@@ -58,9 +66,12 @@ def gpu(monkeypatch):
     ("broken", "chosen", "cause"),
     [
         ({}, "cuda", None),
-        ({"cuda": _unbuildable}, "triton", "nvcc was not found"),
-        ({"cuda": _wrong}, "triton", "disagrees with stock PyTorch on pack"),
-        ({"cuda": _unbuildable, "triton": _wrong}, "torch", "nvcc was not found"),
+        ({"nvcc": _unbuildable}, "cuda", None),
+        ({"nvcc": _wrong}, "cuda", None),
+        ({"nvcc": _unbuildable, "nvrtc": _unbuildable}, "triton", "nvcc was not found"),
+        ({"nvcc": _unbuildable, "nvrtc": _wrong}, "triton", "disagrees with stock PyTorch on pack"),
+        ({"nvcc": _unbuildable, "nvrtc": _wrong, "triton": _wrong}, "torch", "nvcc was not found"),
+        ({"nvcc": _unsupported, "nvrtc": _unsupported}, "triton", None),
     ],
 )
 def test_gpu_order_with_one_warning(gpu, broken, chosen, cause):
@@ -73,10 +84,15 @@ def test_gpu_order_with_one_warning(gpu, broken, chosen, cause):
 
 @pytest.mark.parametrize("loader", [_unbuildable, _wrong])
 def test_forced_backend_that_fails_raises(gpu, loader):
-    gpu.loaders["cuda"] = loader
+    gpu.loaders.update(nvcc=loader, nvrtc=loader)
     use_backend("cuda")
     with pytest.raises(RuntimeError, match="SAFE_OPS_BACKEND=cuda cannot run on cuda"):
         backends.backend_for(GPU)
+
+
+def test_nvrtc_can_be_forced_beside_a_toolkit(gpu):
+    use_backend("nvrtc")
+    assert backends.backend_for(GPU)[::2] == ("cuda", "built by nvrtc; set by SAFE_OPS_BACKEND")
 
 
 def test_first_use_waits_for_the_end_of_a_capture(gpu):
@@ -95,6 +111,11 @@ def test_first_use_waits_for_the_end_of_a_capture(gpu):
 )
 def test_cuda_library_serves_its_own_and_later_gpus(tmp_path, gpus, runs):
     assert native.runs_on(tmp_path / "cuda-0123-sm80-sm90.so", gpus) == runs
+
+
+def test_cubin_serves_only_its_own_generation(tmp_path):
+    served = [a for a in (75, 80, 86, 89, 90) if native.runs_on(tmp_path / "nvrtc-sm86.cubin", [a])]
+    assert served == [86, 89]
 
 
 def test_import_compiles_patches_and_starts_nothing(tmp_path):

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from safe_ops._kernels import backends
 from safe_ops._ops import constants
-from safe_ops._ops.activation import try_node
+from safe_ops._ops.attempts import try_node
 from safe_ops._ops.routing import Route, route_activation
 
 from ..harness import DTYPES, values

@@ -23,7 +23,7 @@ LAYOUTS = {
 
 def compare(op, base, view, inplace, make_grad=None, overwrite=False):
     """Run ours and stock on the same view of a copy of base."""
-    if op.undefined_at_nan:
+    if op.undefined_at_nan and base.is_cpu:
         base = base.masked_fill(base.isnan(), 0.5)
     operands = op.operands(view(base))
     shape = view(base).shape

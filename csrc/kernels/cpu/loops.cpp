@@ -10,6 +10,6 @@
 namespace safe_ops::cpu {
 
 const Loops SAFE_OPS_ISA = {
-    SAFE_OPS_NAME(SAFE_OPS_ISA), map, pack, argmax, put, pool, unpool, draw};
+    SAFE_OPS_NAME(SAFE_OPS_ISA), map, pack, argmax, put, pool, unpool, fold, draw};
 
 }  // namespace safe_ops::cpu

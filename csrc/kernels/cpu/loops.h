@@ -23,6 +23,7 @@ struct Loops {
   void (*put)(const Lines&, int64_t begin, int64_t end);
   void (*pool)(const Pool&, int64_t begin, int64_t end);
   void (*unpool)(const Pool&, int64_t begin, int64_t end);
+  void (*fold)(const Fold&, int64_t begin, int64_t end);
   // Each flag says whether the low 53 bits of two more words are below bound.
   void (*draw)(Twister&, uint64_t bound, uint8_t* flags, int64_t count);
 };

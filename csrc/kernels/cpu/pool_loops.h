@@ -196,5 +196,18 @@ void unpool(const Pool& p, int64_t begin, int64_t end) {
   });
 }
 
+void fold(const Fold& args, int64_t begin, int64_t end) {
+  const Fold f = args;  // A byte store could alias the caller's copy.
+  const uint8_t low = uint8_t((1 << f.bits) - 1);
+  for (int shift = 0; shift < 8; shift += int(f.bits)) {
+    const int64_t first = shift / f.bits * f.bytes(),
+                  stop = least(end, f.count - first);
+    for (int64_t i = begin; f.unfolds && i < stop; ++i)
+      f.places[first + i] = f.packed[i] >> shift & low;
+    for (int64_t i = begin; !f.unfolds && i < stop; ++i)
+      f.packed[i] = uint8_t((shift ? f.packed[i] : 0) | f.places[first + i] << shift);
+  }
+}
+
 }  // namespace
 }  // namespace safe_ops::cpu

@@ -145,28 +145,30 @@ struct ScanThread {
   }
 };
 
-// The best of one line's parts. They interleave, so a tie goes by index.
+// Narrows a line's first `from` finalists down to its first `to`. They interleave, so a
+// tie goes by index.
 template <class T>
 struct MergeThread {
   Lines l;
+  int64_t from, to;
 
-  int64_t threads() const { return l.parts == 1 ? 0 : l.outer * l.inner; }
+  int64_t threads() const { return l.outer * to * l.inner; }
 
-  SAFE_OPS_INLINE void operator()(int64_t line) const {
-    int64_t outer = line;
-    const int64_t column = split(outer, l.inner);
+  SAFE_OPS_INLINE void operator()(int64_t thread) const {
+    int64_t outer = thread;
+    const int64_t column = split(outer, l.inner), own = split(outer, to);
     const T* x = static_cast<const T*>(l.x) + outer * l.size * l.inner + column;
-    const int64_t* finalists = l.scratch + outer * l.parts * l.inner + column;
-    int64_t winner = finalists[0];
+    int64_t* finalists = l.scratch + outer * l.parts * l.inner + column;
+    int64_t winner = finalists[own * l.inner];
     Wide<T> best = widen(x[winner * l.inner]);
 #pragma unroll 4
-    for (int64_t part = 1; part < l.parts; ++part) {
+    for (int64_t part = own + to; part < from; part += to) {
       const int64_t i = finalists[part * l.inner];
       const Wide<T> value = widen(x[i * l.inner]);
       if (i < winner ? !beats_in_argmax(best, value) : beats_in_argmax(value, best))
         best = value, winner = i;
     }
-    l.index[line] = winner;
+    (to == 1 ? l.index[thread] : finalists[own * l.inner]) = winner;
   }
 };
 
@@ -242,6 +244,25 @@ struct UnpoolThread {
       });
     });
     narrow(sum, static_cast<T*>(p.out)[thread]);
+  }
+};
+
+// One packed byte.
+struct FoldThread {
+  Fold f;
+
+  int64_t threads() const { return f.bytes(); }
+
+  SAFE_OPS_INLINE void operator()(int64_t byte) const {
+    unsigned packed = f.unfolds ? f.packed[byte] : 0, shift = 0;
+    for (int64_t at = byte; at < f.count; at += f.bytes(), shift += unsigned(f.bits)) {
+      if (f.unfolds) {
+        f.places[at] = uint8_t(packed >> shift & ((1u << f.bits) - 1));
+      } else {
+        packed |= unsigned(f.places[at]) << shift;
+      }
+    }
+    if (!f.unfolds) f.packed[byte] = uint8_t(packed);
   }
 };
 

@@ -45,6 +45,8 @@ def compile_instead(kernel, grid, arguments):
 def launch_everything(size, slope):
     mask, index = (torch.empty(size, dtype=torch.uint8), torch.empty(1, 1, dtype=torch.int64))
     backend.pack(mask.bool(), slope > 0, mask)
+    for unfolds in (False, True):
+        backend.fold(mask, 4, mask[: size // 2], unfolds)
     for dtype in DTYPES:
         x = torch.empty(2 * size, dtype=dtype)
         for formula, row in FORMULAS.items():

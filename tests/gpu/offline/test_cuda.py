@@ -1,13 +1,18 @@
 """All that can be shown of the CUDA kernels without a GPU."""
 
+import re
+import shutil
+
 import pytest
 import torch
 
 from safe_ops import _build
 from safe_ops._kernels import native
 from safe_ops._kernels.formulas import FORMULAS
+from safe_ops._saved import watcher
 
 from ...harness import python
+from ...install.compilers import NO_COMPILER
 from ...kernels.contract import Contract
 from ...kernels.remote import Remote
 from .disassembly import functions, has_wide, spills
@@ -30,18 +35,53 @@ def library():
 
 
 def test_links_and_loads_with_no_compiler_and_starts_no_gpu(library, monkeypatch):
-    monkeypatch.setattr(_build, "obtain", None)
-    assert native.load_cuda([86, 90]) is native.load_cpu()
+    monkeypatch.setattr(_build.cache, "obtain", None)
+    assert native.load_nvcc_build([86, 90]) is native.load_cpu()
     assert not torch.cuda.is_initialized()
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_hot_kernels_move_128_bits_and_none_spills(library, architecture):
-    kernels = functions(library, "--gpu-architecture", architecture)
+def test_builds_with_no_nvcc_and_then_needs_no_compiler(tmp_path):
+    for library in (native.load_cpu(), watcher.load()):
+        shutil.copy(library.__file__, tmp_path)
+    hide = """
+        import sys
+        from safe_ops import __main__, _build
+        from safe_ops._kernels import native
+        _build.tools.TOOLKIT = "/nonexistent"
+    """
+    variables = {
+        **NO_COMPILER,
+        "CUDA_HOME": None,
+        "CUDA_PATH": None,
+        "SAFE_OPS_CACHE_DIR": tmp_path,
+    }
+    run = python(
+        code=hide + "    sys.exit(__main__.main(['build', '--cuda-arch', '8.0', '9.0']))",
+        **variables,
+    )
+    assert "using NVRTC" in run.stdout and run.stderr.count("compiling its nvrtc") == 2
+    load = "    sys.modules['cuda.bindings'] = None; native.cubins_for([86, 90])"
+    assert python(code=hide + load, **variables).stderr == ""
+    (cubin,) = tmp_path.glob("nvrtc-*-sm90-*.cubin")
+    whole = cubin.read_bytes()
+    cubin.write_bytes(whole[:-9])
+    python(code=hide + "    native.cubins_for([90])", **variables)
+    assert len(cubin.read_bytes()) == len(whole)
+
+
+@pytest.mark.parametrize("compiler", ["nvcc", "nvrtc"])
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_hot_kernels_move_128_bits_and_none_spills(library, compiler, architecture):
+    if compiler == "nvcc":
+        kernels = functions(library, "--gpu-architecture", f"sm_{architecture}")
+    else:
+        kernels = functions(_build.obtain(native.nvrtc_recipe(architecture)))
     maps = {name: code for name, code in kernels.items() if "MapThread" in name}
     (pack,) = (code for name, code in kernels.items() if "PackThread" in name)
-    assert len(maps) == 4 * len(FORMULAS) and len(kernels) == len(maps) + 1 + 4 * 5
+    assert len(maps) == 4 * len(FORMULAS) and len(kernels) == len(maps) + 2 + 4 * 5
     assert [name for name, code in maps.items() if not has_wide("LDG", code)] == []
     assert [name for name, code in maps.items() if not has_wide("STG", code)] == []
     assert has_wide("LDG", pack)
     assert [name for name, code in kernels.items() if spills(code)] == []
+    (leak,) = (code for name, code in maps.items() if "LeakyRelu" in name and "BFloat16" in name)
+    assert re.search(r"F2FP?\.BF16", leak)

@@ -1,0 +1,181 @@
+#include "driver.h"
+
+#include <cxxabi.h>
+#include <dlfcn.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <deque>
+#include <mutex>
+#include <stdexcept>
+#include <typeinfo>
+
+#include "grid.h"
+
+namespace safe_ops::cuda {
+namespace {
+
+[[noreturn]] void fail(const std::string& reason) {
+  throw std::runtime_error("safe_ops: a CUDA kernel did not launch: " + reason);
+}
+
+struct Entry {
+  std::string type, symbol;
+  size_t bytes;
+};
+
+std::vector<Entry>& entries() {
+  static auto& all = *new std::vector<Entry>;
+  return all;
+}
+
+size_t enter(const std::type_info& body, size_t bytes) {
+  char* type = abi::__cxa_demangle(body.name(), nullptr, nullptr, nullptr);
+  Entry entry{type, type, bytes};
+  free(type);
+  for (char& c : entry.symbol) c = isalnum(c) ? c : '_';
+  entries().push_back(std::move(entry));
+  return entries().size() - 1;
+}
+
+// Each body that the launcher mentions enters itself when the library is loaded.
+template <class Body>
+const size_t kEntry = enter(typeid(Body), sizeof(Body));
+
+// A function of a library. Every one that is used here returns 0 or an error's number.
+template <class... Args>
+struct Function {
+  Function(const std::string& library, const char* name) : name(name) {
+    void* handle = dlopen(library.c_str(), RTLD_LAZY);
+    call = reinterpret_cast<int (*)(Args...)>(handle ? dlsym(handle, name) : nullptr);
+    if (!call) fail(dlerror());
+  }
+
+  const char* name;
+  int (*call)(Args...);
+};
+
+class Driver {
+ public:
+  Driver(const std::string& driver, const std::string& torch,
+         const std::vector<std::string>& cubins)
+      : cuda_(driver), torch_(torch) {
+    for (const std::string& cubin : cubins) gpus_.emplace_back().cubin = cubin;
+  }
+
+  void launch(size_t entry, int64_t blocks, void** parameters) {
+    if (blocks > INT32_MAX) fail("the tensor is too large for one grid");
+    int32_t index = -1;
+    void* stream = nullptr;
+    if (current_device_.call(&index) || size_t(index) >= gpus_.size() ||
+        current_stream_.call(index, &stream))
+      fail("torch names no stream on device " + std::to_string(index));
+    Gpu& gpu = gpus_[index];
+    if (!gpu.is_loaded) load(gpu, index);
+    const Current current(*this, gpu.context);
+    run(launch_, gpu.kernels[entry], unsigned(blocks), 1, 1, kBlock, 1, 1, 0, stream,
+        parameters, nullptr);
+  }
+
+ private:
+  struct Gpu {
+    std::string cubin;
+    std::atomic<bool> is_loaded{false};
+    void* context = nullptr;
+    std::vector<void*> kernels;
+  };
+
+  // A thread of the autograd engine may have no context yet.
+  class Current {
+   public:
+    Current(const Driver& driver, void* context) : driver_(driver) {
+      void* found = nullptr;
+      driver.run(driver.get_context_, &found);
+      if (found != context) driver.run(driver.push_context_, pushed_ = context);
+    }
+    ~Current() {
+      if (pushed_) driver_.pop_context_.call(&pushed_);
+    }
+
+   private:
+    const Driver& driver_;
+    void* pushed_ = nullptr;
+  };
+
+  template <class F, class... Args>
+  void run(const F& function, Args... args) const {
+    const int error = function.call(args...);
+    if (!error) return;
+    const char* text = nullptr;
+    describe_.call(error, &text);
+    fail(std::string(function.name) + ": " +
+         (text ? text : "error " + std::to_string(error)));
+  }
+
+  void load(Gpu& gpu, int index) {
+    const std::lock_guard lock(loading_);
+    if (gpu.is_loaded) return;
+    int device = 0;
+    void* module = nullptr;
+    run(init_, 0u);
+    run(get_device_, &device, index);
+    run(retain_context_, &gpu.context, device);
+    const Current current(*this, gpu.context);
+    run(load_module_, &module, gpu.cubin.data());
+    gpu.kernels.resize(entries().size());
+    for (size_t i = 0; i < entries().size(); ++i)
+      run(get_function_, &gpu.kernels[i], module, entries()[i].symbol.c_str());
+    gpu.is_loaded = true;
+  }
+
+  const std::string cuda_, torch_;
+  Function<int32_t*> current_device_{torch_, "aoti_torch_get_current_device_index"};
+  Function<int32_t, void**> current_stream_{torch_,
+                                            "aoti_torch_get_current_cuda_stream"};
+  Function<unsigned> init_{cuda_, "cuInit"};
+  Function<int, const char**> describe_{cuda_, "cuGetErrorString"};
+  Function<int*, int> get_device_{cuda_, "cuDeviceGet"};
+  Function<void**, int> retain_context_{cuda_, "cuDevicePrimaryCtxRetain"};
+  Function<void**> get_context_{cuda_, "cuCtxGetCurrent"};
+  Function<void*> push_context_{cuda_, "cuCtxPushCurrent_v2"};
+  Function<void**> pop_context_{cuda_, "cuCtxPopCurrent_v2"};
+  Function<void**, const void*> load_module_{cuda_, "cuModuleLoadData"};
+  Function<void**, void*, const char*> get_function_{cuda_, "cuModuleGetFunction"};
+  Function<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+           void*, void**, void**>
+      launch_{cuda_, "cuLaunchKernel"};
+  std::mutex loading_;
+  std::deque<Gpu> gpus_;
+};
+
+std::atomic<Driver*> opened{nullptr};  // Never destroyed: a launch may be under way.
+
+struct DriverGrid {
+  template <class Body>
+  static void run(int64_t blocks, Body body, int64_t threads) {
+    void* parameters[] = {&body, &threads};
+    opened.load()->launch(kEntry<Body>, blocks, parameters);
+  }
+};
+
+}  // namespace
+
+std::string entry_points() {
+  std::string source =
+      "#include \"kernels/cuda/grid.h\"\nusing namespace safe_ops::cuda;\n";
+  for (const auto& [type, symbol, bytes] : entries()) {
+    source += "static_assert(sizeof(" + type + ") == " + std::to_string(bytes) + ");\n";
+    source += "extern \"C\" __global__ void __launch_bounds__(kBlock) " + symbol +
+              "(const " + type + " body, int64_t threads) {\n";
+    source += "  run_thread(body, threads, blockIdx.x, threadIdx.x);\n}\n";
+  }
+  return source;
+}
+
+const Kernels* open_driver(const std::string& driver, const std::string& torch,
+                           const std::vector<std::string>& cubins) {
+  opened = new Driver(driver, torch, cubins);
+  return &Launcher<DriverGrid>::kernels;
+}
+
+}  // namespace safe_ops::cuda

@@ -1,0 +1,105 @@
+// The C++ twin of safe_ops/_ops/autograd.py.
+#include <ATen/ExpandUtils.h>
+
+#include "backward.h"
+
+namespace safe_ops {
+namespace {
+
+// Up to this size, writing out a broadcast addend costs less than a call from Python.
+constexpr int64_t kMostSpeltOut = 1 << 16;
+
+struct MaskBackward final : Backward {
+  Call call{};
+
+  std::string name() const override { return "SafeMaskBackward"; }
+
+  at::Tensor pull(const at::Tensor& grad, const at::Tensor& bits,
+                  const at::Tensor& dims) const override {
+    RECORD_FUNCTION("safe_ops::apply_mask", c10::ArrayRef<const c10::IValue>{});
+    const Order packed_in = read_order(dims, grad.dim());
+    at::Tensor out;
+    {
+      const at::AutoDispatchBelowADInplaceOrView below;
+      const bool spent = is_spent(grad);
+      const at::Tensor dense = in_order(grad, packed_in);
+      out = spent || !dense.is_same(grad) ? dense : empty_in_order(grad, packed_in);
+      map(call, dense, {}, 1, out, bits.contiguous());
+    }
+    if (!is_recording()) return out;
+    autograd::edge_list edges = anchors();
+    if (edges.empty() && !grad.requires_grad()) return out;
+    edges.insert(edges.begin(), autograd::impl::gradient_edge(grad));
+    const auto node = make_node<MaskBackward>();
+    node->call = call;
+    node->set_next_edges(std::move(edges));
+    attach(node, out, false, bits, dims);
+    return out;
+  }
+
+  at::Tensor pull_in_python(const at::Tensor& grad, const at::Tensor& bits,
+                            const at::Tensor& dims) const override {
+    return python::apply_mask(grad, bits, dims, call, anchored_tensors(bits));
+  }
+};
+
+bool takes(const at::Tensor& x, const Call& call, const at::Tensor& operand) {
+  if (!is_served(x) || is_expanded(x)) return false;
+  // Python knows which constants overflow which type.
+  for (const double constant : {call.a, call.b})
+    if (!(std::abs(constant) <= 65504 || std::isinf(constant))) return false;
+  const Traits& traits = traits_of(call.formula);
+  if (!traits.binary && traits.gate == Gate::kNone) return !operand.defined();
+  if (!operand.defined() || !is_plain(operand) || operand.device() != x.device())
+    return false;
+  if (!at::is_expandable_to(operand.sizes(), x.sizes())) return false;
+  if (!traits.binary) return operand.scalar_type() == at::kBool;
+  return operand.scalar_type() == x.scalar_type() &&
+         (operand.sizes() == x.sizes() || x.numel() <= kMostSpeltOut);
+}
+
+}  // namespace
+
+at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
+                        const at::Tensor& operand) {
+  if (!takes(x, call, operand)) return {};
+  const Traits& traits = traits_of(call.formula);
+  const at::Tensor other = traits.binary ? operand : at::Tensor();
+  const bool record = is_recording() &&
+                      (x.requires_grad() || (other.defined() && other.requires_grad()));
+  if (inplace && !can_write(x, other, record)) return {};
+
+  python::Producer producer = record && inplace ? python::spare_producer(x) : nullptr;
+  RECORD_FUNCTION(inplace ? "safe_ops::activate_" : "safe_ops::activate",
+                  (std::array<c10::IValue, 2>{x, operand}),
+                  at::sequence_number::peek());
+  decltype(make_node<MaskBackward>()) node;
+  if (record) {
+    node = make_node<MaskBackward>();
+    node->producer = std::move(producer);
+    node->set_next_edges(other.defined() ? autograd::collect_next_edges(x, other)
+                                         : autograd::collect_next_edges(x));
+    node->call = {traits.backward, call.a, call.a};
+    node->live = node->num_outputs();
+    node->inputs_are_anchors = traits.anchored;
+  }
+
+  const Order order = order_of(x);
+  at::Tensor out, mask;
+  run_kernels(x, inplace, [&] {
+    if (record || traits.gate != Gate::kNone)
+      mask = allocate({ceil_div(x.numel(), 8)}, {1}, x, at::kByte);
+    at::Tensor second = operand;
+    if (second.defined())
+      second = in_order(second.sizes() == x.sizes() ? second : second.expand(x.sizes()),
+                        order);
+    if (traits.gate != Gate::kNone) pack(second, traits.gate == Gate::kBlock, mask);
+    const at::Tensor dense = in_order(x, order);
+    out = inplace || !dense.is_same(x) ? dense : empty_in_order(x, order);
+    map(call, dense, second, 1, out, mask);
+  });
+  if (record) Backward::attach(node, out, inplace, mask, order_tensor(order));
+  return out;
+}
+
+}  // namespace safe_ops

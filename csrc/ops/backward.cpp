@@ -1,0 +1,169 @@
+#include "backward.h"
+
+#include <ATen/ops/zeros_like.h>
+
+#include "../ordinary.h"
+
+namespace safe_ops {
+namespace {
+
+using autograd::variable_list;
+using c10::DispatchKey;
+using python::Producer;
+
+std::atomic<WriteListener> write_listener{nullptr};
+std::atomic<bool> serves_cpu{false}, serves_cuda{false};
+
+// No tracer, transform or dispatch mode is waiting to see the ops that run.
+bool thread_is_plain() {
+  return c10::default_included_set.isSupersetOf(
+      c10::impl::tls_local_dispatch_key_set().included_);
+}
+
+// torch 2.14 added torch.autograd.graph.node_creation_hook.
+template <class NodePointer>
+void announce(const NodePointer& node) {
+  if constexpr (requires { fire_node_creation_hooks(node); })
+    fire_node_creation_hooks(node);
+}
+
+}  // namespace
+
+void set_write_listener(WriteListener listener) { write_listener = listener; }
+
+void serve(c10::DeviceType device, bool served) {
+  (device == c10::kCPU ? serves_cpu : serves_cuda) = served;
+}
+
+bool is_plain(const at::Tensor& t) {
+  return is_ordinary(t) && !t._fw_grad(0).defined();
+}
+
+bool is_served(const at::Tensor& x) {
+  const bool served = x.is_cpu() ? serves_cpu.load() : serves_cuda.load();
+  return served && is_plain(x) && thread_is_plain() && kernel_type(x.scalar_type());
+}
+
+bool is_recording() {
+  return c10::GradMode::is_enabled() &&
+         !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality);
+}
+
+// On a GPU another stream could still be reading it.
+bool is_spent(const at::Tensor& grad) {
+  return grad.is_cpu() && grad.use_count() == 1 && grad.storage().use_count() == 1 &&
+         is_private(grad.storage()) && !grad.requires_grad() && !grad.is_inference();
+}
+
+bool is_expanded(const at::Tensor& x) {
+  return !x.is_non_overlapping_and_dense() &&
+         std::ranges::count(x.strides(), int64_t{0}) > 0;
+}
+
+bool can_write(const at::Tensor& x, const at::Tensor& other, bool record) {
+  return x.is_non_overlapping_and_dense() &&
+         (!x.is_inference() || c10::InferenceMode::is_enabled()) &&
+         !(other.defined() && other.is_alias_of(x)) &&
+         autograd::can_mutate_inplace(x, record) ==
+             autograd::can_mutate_inplace_result::success;
+}
+
+void run_kernels(const at::Tensor& x, bool inplace, c10::function_ref<void()> kernels) {
+  const auto run = [&] {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    kernels();
+    if (inplace) autograd::impl::bump_version(x);
+  };
+  const WriteListener listener = inplace ? write_listener.load() : nullptr;
+  listener ? listener(x, true, run) : run();
+}
+
+at::Tensor order_tensor(const Order& order) {
+  at::Tensor t = at::detail::empty_cpu({int64_t(order.size())}, at::kByte);
+  std::copy(order.begin(), order.end(), static_cast<uint8_t*>(t.mutable_data_ptr()));
+  return t;
+}
+
+Order read_order(const at::Tensor& saved, int64_t dim) {
+  TORCH_CHECK(saved.defined() && saved.scalar_type() == at::kByte,
+              "safe_ops: a saved-tensor hook lost a uint8 tensor or changed its type");
+  const at::Tensor t = saved.is_cpu() ? saved.contiguous() : saved.cpu();
+  const uint8_t* bytes = t.const_data_ptr<uint8_t>();
+  const Order order(bytes, bytes + t.numel());
+  Order all(dim);
+  std::iota(all.begin(), all.end(), 0);
+  TORCH_CHECK(std::is_permutation(order.begin(), order.end(), all.begin(), all.end()),
+              "safe_ops: the saved order does not fit a gradient of ", dim,
+              " dimensions");
+  return order;
+}
+
+Backward::~Backward() {
+  thread_local std::vector<Producer>* queue = nullptr;
+  if (!producer) return;
+  next_edges_.clear();
+  if (queue) {
+    queue->push_back(std::move(producer));
+    return;
+  }
+  std::vector<Producer> waiting;
+  queue = &waiting;
+  while (producer.reset(), !waiting.empty()) {
+    producer = std::move(waiting.back());
+    waiting.pop_back();
+  }
+  queue = nullptr;
+}
+
+void Backward::release_variables() {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  kept_.reset_data();
+  order_.reset_data();
+}
+
+void Backward::attach(const Producer& node, const at::Tensor& out, bool inplace,
+                      const at::Tensor& kept, const at::Tensor& order) {
+  if (inplace) {
+    autograd::rebase_history(out, node);
+  } else {
+    autograd::set_history(out, node);
+  }
+  auto& backward = static_cast<Backward&>(*node);
+  backward.kept_ = autograd::SavedVariable(kept, false);
+  backward.order_ = autograd::SavedVariable(order, false);
+  announce(node);
+}
+
+variable_list Backward::apply(variable_list&& grads) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  const at::Tensor grad = std::move(grads[0]);
+  variable_list results(num_outputs());
+  if (!grad.defined()) return results;
+  const at::Tensor kept = kept_.unpack(), order = order_.unpack();
+  at::Tensor result;
+  if (is_plain(grad) && thread_is_plain()) result = pull(grad, kept, order);
+  if (!result.defined()) result = pull_in_python(grad, kept, order);
+  for (size_t i = 0; i < results.size(); ++i)
+    if (task_should_compute_output(i))
+      results[i] = i < live ? result : at::zeros_like(grad);
+  return results;
+}
+
+autograd::edge_list Backward::anchors() const {
+  return {next_edges_.begin() + (inputs_are_anchors ? 0 : live), next_edges_.end()};
+}
+
+variable_list Backward::anchored_tensors(const at::Tensor& like) const {
+  variable_list stand_ins;
+  for (const auto& edge : is_recording() ? anchors() : autograd::edge_list{}) {
+    if (!edge.is_valid()) continue;
+    const auto& input = edge.function->input_metadata(edge.input_nr);
+    const auto sizes = c10::asIntArrayRefSlow(input.shape_as_dim_vector(), "", 0);
+    stand_ins.push_back(allocate(sizes, at::DimVector(sizes.size(), 0), like,
+                                 c10::typeMetaToScalarType(input.dtype())));
+    autograd::impl::set_gradient_edge(stand_ins.back(), edge);
+  }
+  return stand_ins;
+}
+
+}  // namespace safe_ops

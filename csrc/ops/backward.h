@@ -1,0 +1,72 @@
+// What the ops of node.h share: their node, and writing in place.
+#pragma once
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+
+#include "layout.h"
+#include "node.h"
+#include "python.h"
+
+namespace safe_ops {
+
+namespace autograd = torch::autograd;
+
+bool is_plain(const at::Tensor& t);
+bool is_recording();
+// Nothing else can see this gradient, so the result may take its memory.
+bool is_spent(const at::Tensor& grad);
+// The order of an expanded tensor is not that of its strides.
+bool is_expanded(const at::Tensor& x);
+bool can_write(const at::Tensor& x, const at::Tensor& other, bool record);
+// Runs kernels below autograd. If they work in place on x, the guards hear of it.
+void run_kernels(const at::Tensor& x, bool inplace, c10::function_ref<void()> kernels);
+
+at::Tensor order_tensor(const Order& order);
+Order read_order(const at::Tensor& saved, int64_t dim);
+
+// torch 2.13 moved nodes from shared_ptr to intrusive_ptr.
+template <class N>
+auto make_node() {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, N>) {
+    return c10::make_intrusive<N>();
+  } else {
+    return std::shared_ptr<N>(new N(), [](auto* node) { deleteNode(node); });
+  }
+}
+
+// A backward that is linear in the gradient. The first `live` edges get its result. Any
+// others get zeros: they are the anchors that keep an activation's input in the graph
+// of its gradient, as in stock.
+class Backward : public autograd::Node {
+ public:
+  ~Backward() override;
+  void release_variables() override;
+  autograd::variable_list apply(autograd::variable_list&& grads) override;
+
+  // Makes this node the history of out, and saves what it needs.
+  static void attach(const python::Producer& node, const at::Tensor& out, bool inplace,
+                     const at::Tensor& kept, const at::Tensor& order);
+
+  size_t live = 1;
+  bool inputs_are_anchors = false;
+  // A node that Python has seen is freed by recursion, and a long chain of them would
+  // overflow the stack. So this one keeps its spared producer, and frees it in a loop.
+  python::Producer producer;
+
+ protected:
+  // The result for a plain gradient, or undefined to leave it to Python.
+  virtual at::Tensor pull(const at::Tensor& grad, const at::Tensor& kept,
+                          const at::Tensor& order) const = 0;
+  virtual at::Tensor pull_in_python(const at::Tensor& grad, const at::Tensor& kept,
+                                    const at::Tensor& order) const = 0;
+
+  autograd::edge_list anchors() const;
+  // Python cannot name an edge, only a tensor that has it.
+  autograd::variable_list anchored_tensors(const at::Tensor& like) const;
+
+ private:
+  autograd::SavedVariable kept_, order_;
+};
+
+}  // namespace safe_ops

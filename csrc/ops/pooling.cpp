@@ -1,0 +1,111 @@
+// The C++ twin of safe_ops/_ops/pooling.py.
+#include "backward.h"
+
+namespace safe_ops {
+namespace {
+
+const Order kPlanar{0, 1, 2, 3}, kChannelsLast{0, 2, 3, 1};
+
+Order image_order(const at::Tensor& x) {
+  const auto s = x.strides();
+  const bool is_last = 0 < s[1] && s[1] < s[3] && s[3] <= s[2] && s[2] <= s[0];
+  return is_last && !x.is_contiguous() ? kChannelsLast : kPlanar;
+}
+
+at::DimVector planes_of(at::IntArrayRef s, const Order& order) {
+  if (order == kChannelsLast) return {s[0], s[2], s[3], s[1]};
+  return {s[0] * s[1], s[2], s[3], 1};
+}
+
+// The number of windows along one axis, or 0 where stock must serve or complain.
+int64_t windows_along(int d, int64_t size, const Window& window, bool ceil_mode) {
+  const int64_t kernel = window[0][d], stride = window[1][d], padding = window[2][d],
+                dilation = window[3][d];
+  if (least(kernel, least(stride, dilation)) < 1 || kernel >= kMostPlaces ||
+      most(stride, dilation) >= 1 << 16 || padding < 0 || padding > kernel / 2 ||
+      dilation > size)
+    return 0;
+  const int64_t span =
+      size + 2 * padding - dilation * (kernel - 1) - 1 + (ceil_mode ? stride - 1 : 0);
+  if (span < 0) return 0;
+  return span / stride + !(ceil_mode && span / stride * stride >= size + padding);
+}
+
+at::Tensor new_bytes(int64_t count, const at::Tensor& like) {
+  return allocate({count}, {1}, like, at::kByte);
+}
+
+struct MaxPoolBackward final : Backward {
+  Window window{};
+  at::DimVector sizes;  // Of the input.
+  int64_t bits = 8;
+  bool relu = false;
+
+  std::string name() const override { return "SafeMaxPoolBackward"; }
+
+  at::Tensor pull(const at::Tensor& grad, const at::Tensor& packed,
+                  const at::Tensor& dims) const override {
+    if (is_recording()) return {};
+    RECORD_FUNCTION("safe_ops::max_unpool", c10::ArrayRef<const c10::IValue>{});
+    const at::AutoDispatchBelowADInplaceOrView below;
+    const Order order = read_order(dims, 4);
+    const at::Tensor places =
+        bits == 8 ? packed.contiguous() : new_bytes(grad.numel(), grad);
+    if (bits < 8) fold(places, bits, packed.contiguous(), true);
+    at::Tensor out =
+        allocate(sizes, dense_strides(sizes, order), grad, grad.scalar_type());
+    unpool(in_order(grad, order), places,
+           {window, planes_of(sizes, order), planes_of(grad.sizes(), order)}, out);
+    return out;
+  }
+
+  at::Tensor pull_in_python(const at::Tensor& grad, const at::Tensor& packed,
+                            const at::Tensor& dims) const override {
+    return python::unpool(grad, packed, dims, window, {sizes[2], sizes[3]}, relu,
+                          anchored_tensors(packed));
+  }
+};
+
+}  // namespace
+
+at::Tensor try_max_pool(const at::Tensor& x, const Window& window, bool ceil_mode,
+                        bool relu) {
+  if (!is_served(x) || !is_recording() || !x.requires_grad() || !x.numel()) return {};
+  if (x.dim() == 3) {
+    const at::Tensor out = try_max_pool(x.unsqueeze(0), window, ceil_mode, relu);
+    return out.defined() ? out.squeeze(0) : out;
+  }
+  if (x.dim() != 4) return {};
+  const at::DimVector sizes{x.size(0), x.size(1),
+                            windows_along(0, x.size(2), window, ceil_mode),
+                            windows_along(1, x.size(3), window, ceil_mode)};
+  if (!sizes[2] || !sizes[3] || window[0][0] * window[0][1] >= kMostPlaces) return {};
+
+  RECORD_FUNCTION("safe_ops::max_pool", (std::array<c10::IValue, 1>{x}),
+                  at::sequence_number::peek());
+  const auto node = make_node<MaxPoolBackward>();
+  node->set_next_edges(autograd::collect_next_edges(x));
+  node->inputs_are_anchors = true;
+  node->window = window;
+  node->sizes = at::DimVector(x.sizes());
+  node->relu = relu;
+  while (node->bits > 1 && window[0][0] * window[0][1] + relu <= 1 << node->bits / 2)
+    node->bits /= 2;
+
+  const Order order = image_order(x);
+  at::Tensor out, packed;
+  run_kernels(x, false, [&] {
+    out = allocate(sizes, dense_strides(sizes, order), x, x.scalar_type());
+    const at::Tensor places = packed = new_bytes(out.numel(), x);
+    pool(in_order(x, order),
+         {window, planes_of(x.sizes(), order), planes_of(sizes, order)}, relu, out,
+         places);
+    if (node->bits == 8) return;
+    packed = new_bytes(ceil_div(out.numel() * node->bits, 8), x);
+    fold(places, node->bits, packed, false);
+  });
+  Backward::attach(node, out, false, packed, order_tensor(order));
+  return out;
+}
+
+}  // namespace safe_ops

@@ -1,0 +1,126 @@
+// The C++ twin of safe_ops/_ops/scatter.py.
+#include <ATen/ops/_assert_async.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "backward.h"
+
+namespace safe_ops {
+namespace {
+
+// [outer, size, inner], of a tensor that is dense in this order.
+at::DimVector lines_in(const at::Tensor& x, int64_t dim, const Order& order) {
+  at::DimVector lines{1, x.size(dim), 1};
+  int side = 0;
+  for (const int64_t d : order) d == dim ? side = 2 : lines[side] *= x.size(d);
+  return lines;
+}
+
+at::Tensor copied(const at::Tensor& x, const Order& order) {
+  const at::Tensor dense = in_order(x, order);
+  if (!dense.is_same(x)) return dense;
+  const at::Tensor out = empty_in_order(x, order);
+  map({Formulas::code<Copy>(), 0, 0}, x, {}, 1, out, {});
+  return out;
+}
+
+at::ScalarType narrowest(int64_t size) {
+  return size <= 1 << 8             ? at::kByte
+         : size <= 1 << 15          ? at::kShort
+         : size <= int64_t{1} << 31 ? at::kInt
+                                    : at::kLong;
+}
+
+struct ScatterBackward final : Backward {
+  int64_t dim = 0;
+  bool hard = false;
+
+  std::string name() const override { return "SafeScatterBackward"; }
+
+  at::Tensor pull(const at::Tensor& grad, const at::Tensor& index,
+                  const at::Tensor&) const override {
+    if (hard) return grad;
+    if (is_recording() && grad.requires_grad()) return {};
+    const at::AutoDispatchBelowADInplaceOrView below;
+    const Order order = order_of(grad);
+    const at::Tensor out = is_spent(grad) ? in_order(grad, order) : copied(grad, order);
+    put(out, lines_in(out, dim, order), in_order(index.to(at::kLong), order), 0);
+    return out;
+  }
+
+  at::Tensor pull_in_python(const at::Tensor& grad, const at::Tensor& index,
+                            const at::Tensor&) const override {
+    return hard ? grad : python::clear_winners(grad, index, dim);
+  }
+};
+
+// The caller's index in this shape, or undefined if Python has a complaint about it.
+at::Tensor checked(const at::Tensor& index, const at::Tensor& x, int64_t dim,
+                   const at::DimVector& shape) {
+  at::DimVector dropped = shape;
+  dropped.erase(dropped.begin() + dim);
+  if (!is_plain(index) || index.device() != x.device() ||
+      index.scalar_type() != at::kLong ||
+      !(index.sizes().equals(shape) || index.sizes().equals(dropped)))
+    return {};
+  const at::AutoDispatchBelowADInplaceOrView below;
+  const at::Tensor kept =
+      (index.dim() == x.dim() ? index : index.unsqueeze(dim)).contiguous();
+  if (!kept.is_cpu()) {  // Reading the answer would stall the GPU.
+    at::_assert_async(kept.clamp(0, x.size(dim) - 1).eq(kept).all(),
+                      "scatter_onehot: index is out of range");
+    return kept;
+  }
+  const int64_t* first = kept.const_data_ptr<int64_t>();
+  const auto is_inside = [size = x.size(dim)](int64_t at) {
+    return 0 <= at && at < size;
+  };
+  return std::all_of(first, first + kept.numel(), is_inside) ? kept : at::Tensor();
+}
+
+}  // namespace
+
+at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& given,
+                       bool hard, bool inplace) {
+  if (!is_served(x) || is_expanded(x) || !x.numel() || dim < -x.dim() || dim >= x.dim())
+    return {};
+  const bool record = is_recording() && x.requires_grad();
+  if (inplace && !can_write(x, given, record)) return {};
+  if (dim < 0) dim += x.dim();
+  RECORD_FUNCTION("safe_ops::scatter_onehot", (std::array<c10::IValue, 2>{x, given}),
+                  at::sequence_number::peek());
+  const Order order = order_of(x);
+  const at::DimVector lines = lines_in(x, dim, order);
+  at::DimVector shape(x.sizes());
+  shape[dim] = 1;
+  at::Tensor index = given.defined() ? checked(given, x, dim, shape) : given, out;
+  if (given.defined() && !index.defined()) return {};
+  if (!given.defined()) {
+    index = allocate(shape, dense_strides(shape, order), x, at::kLong);
+    run_kernels(x, false, [&] { argmax(in_order(x, order), lines, index); });
+  }
+  if (record && !hard && x.size(dim) < 8) {  // A mask is then smaller than an index.
+    const at::Tensor flags = at::zeros_like(x, at::kBool).scatter_(dim, index, true);
+    return try_activate(x, {Formulas::code<MaskedFill>(), 1, 0}, inplace, flags);
+  }
+
+  decltype(make_node<ScatterBackward>()) node;
+  if (record) {
+    python::Producer producer = inplace ? python::spare_producer(x) : nullptr;
+    node = make_node<ScatterBackward>();
+    node->producer = std::move(producer);
+    node->set_next_edges(autograd::collect_next_edges(x));
+    node->dim = dim;
+    node->hard = hard;
+  }
+  at::Tensor kept;  // Always a copy: the caller may overwrite an index of their own.
+  run_kernels(x, inplace, [&] {
+    if (record && !hard) kept = index.to(narrowest(x.size(dim)), false, true);
+    out = inplace ? x : hard ? empty_in_order(x, order) : copied(x, order);
+    if (hard) out.zero_();
+    put(out, lines, in_order(index, order), 1);
+  });
+  if (record) Backward::attach(node, out, inplace, kept, {});
+  return out;
+}
+
+}  // namespace safe_ops

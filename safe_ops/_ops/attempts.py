@@ -1,0 +1,94 @@
+"""Runs an op: try the C++ node, else route once, then run."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from . import autograd, node, pooling
+from .inplace import prepare_write
+from .routing import Route, route, route_activation
+
+
+def try_node(formula: str, input: Any, inplace: Any, operand: Any, *constants: Any) -> Any:
+    """The C++ node's result, or None for any call that is not plainly in order."""
+    if is_dynamo_compiling():
+        return None
+    return node.ops.activate(formula, input, inplace, operand, *constants)
+
+
+def try_activation(formula: str, input: Tensor, inplace: bool, *constants: Any) -> Tensor | None:
+    """The result of an activation, or None where the stock op should run."""
+    # This spells try_node out, to spare the hottest path a call.
+    out = (
+        None
+        if is_dynamo_compiling()
+        else node.ops.activate(formula, input, inplace, None, *constants)
+    )
+    if out is not None:
+        return out
+    way = route_activation(formula, input, *constants)
+    if way is Route.EAGER or way is Route.COMPILED:
+        return autograd.run(formula, way, formula, input, inplace, None, *constants)
+    if way is Route.UNRECORDED and inplace:
+        prepare_write(formula, input, recording=False)
+    return None
+
+
+def run_routed(
+    op: str, way: Route, formula: str, input: Tensor, inplace: bool, operand: Any, *constants: float
+) -> Tensor:
+    """Run a call whose operand or constants could only be made once it was routed."""
+    out = try_node(formula, input, inplace, operand, *constants)
+    if out is not None:
+        return out
+    return autograd.run(op, way, formula, input, inplace, operand, *constants)
+
+
+def is_served(input: Any) -> bool:
+    """Whether this is plainly an eager call on a tensor that the native kernels take."""
+    return not is_dynamo_compiling() and node.ops.serves(input) is not None
+
+
+def try_max_pool2d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: Any = False,
+    *,
+    relu: bool = False,
+) -> Tensor | None:
+    """The pooled input, or None where the stock op should run."""
+    if is_dynamo_compiling():  # It plans memory itself, and stock does not save the output.
+        return None
+    out = node.ops.max_pool(input, kernel_size, stride, padding, dilation, ceil_mode, relu)
+    if out is not None:
+        return out
+    return pooling.run(input, (kernel_size, stride, padding, dilation), ceil_mode, relu)
+
+
+def try_max_pool1d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: Any = False,
+) -> Tensor | None:
+    if route(input) is not Route.EAGER or input.dim() not in (2, 3):
+        return None
+    options = []
+    for value, across in (
+        (kernel_size, 1),
+        (kernel_size if pooling.is_omitted(stride) else stride, 1),
+        (padding, 0),
+        (dilation, 1),
+    ):
+        options.append([across, *value] if isinstance(value, list | tuple) else [across, value])
+    if any(len(pair) != 2 for pair in options):
+        return None
+    kernel_size, stride, padding, dilation = options
+    out = try_max_pool2d(input.unsqueeze(-2), kernel_size, stride, padding, dilation, ceil_mode)
+    return None if out is None else out.squeeze(-2)

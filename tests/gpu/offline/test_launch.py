@@ -1,0 +1,148 @@
+"""NVRTC's build, launched from the C++ nodes through a stand-in for the driver.
+
+The CPU's tensors take the place of the GPU's.
+"""
+
+import ctypes
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cuda.pathfinder import find_nvidia_header_directory
+
+import safe_ops
+from safe_ops._build.recipes import SOURCES
+from safe_ops._kernels import native
+from safe_ops._kernels.check import check
+
+from ...harness import DTYPES, assert_same, values
+from ...kernels.contract import Contract
+from ...ops.test_values import compare
+from ...table import each_op
+
+OUT_OF_MEMORY = 2
+
+
+class State(ctypes.Structure):
+    names = "device stream next_error launches modules most_threads last_device last_stream"
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in names.split()),
+        ("architecture", ctypes.c_int64 * 2),
+    )
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    library = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
+    source = Path(__file__).with_name("stand_in_driver.cpp")
+    includes = [f"-I{SOURCES}", f"-I{find_nvidia_header_directory('cudart')}"]
+    command = ["g++", "-std=c++17", "-O1", "-ffp-contract=off", "-shared", "-fPIC", *includes]
+    subprocess.run([*command, "-fno-gnu-unique", source, "-o", library], check=True)
+    return str(library)
+
+
+@pytest.fixture
+def state(driver, monkeypatch):
+    """Two GPUs that nothing has been launched on yet."""
+    assert safe_ops.active_backend("cpu") == "cpp"
+    monkeypatch.setattr(native, "DRIVER", driver)
+    monkeypatch.setattr(native, "TORCH_CUDA", driver)
+    extension = native.load_nvrtc_build([80, 90])
+    state = State.in_dll(ctypes.CDLL(driver), "state")
+    ctypes.memset(ctypes.byref(state), 0, ctypes.sizeof(state))
+    loops = extension.set_kernels("cpu", extension.set_kernels("cuda", 0))
+    yield state
+    extension.set_kernels("cpu", loops)
+
+
+class TestKernels(Contract):
+    @pytest.fixture
+    def kernels(self, state):
+        yield native.load_cpu()
+        assert state.launches
+
+
+def test_passes_the_check_that_first_use_makes(state):
+    check(native.load_cpu(), torch.device("cpu"))
+    assert state.launches > 48 and state.modules == 1
+
+
+@each_op()
+@pytest.mark.parametrize("inplace", [False, True])
+def test_every_op_equals_stock(state, op, inplace):
+    for dtype in DTYPES:
+        compare(op, values(3, 5, 37, dtype=dtype), lambda x: x.transpose(0, 1), inplace)
+    assert state.launches
+
+
+def test_launches_on_the_current_device_and_its_stream(state):
+    for device, stream in [(0, 0), (1, 0x7F00_0000_0000), (0, 0x1000), (1, 0)]:
+        state.device, state.stream = device, stream
+        safe_ops.relu(torch.ones(3))
+        assert (state.last_device, state.last_stream) == (device, stream + device)
+    assert state.modules == 2 and list(state.architecture) == [80, 90]
+
+
+def test_thread_with_no_context_is_left_with_none(state, driver):
+    def work():
+        out = safe_ops.relu(-torch.ones(3))
+        return out.tolist(), ctypes.CDLL(driver).context_depth()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert [threads.submit(work).result() for _ in range(8)] == [([0, 0, 0], 0)] * 8
+    assert state.modules == 1
+
+
+def test_error_is_raised_with_nothing_written_and_can_be_got_over(state, driver):
+    x = -torch.ones(3, requires_grad=True)
+    for error, text in [
+        (OUT_OF_MEMORY, "cuModuleLoadData: out of memory"),
+        (999, "cuLaunchKernel: error 999"),
+    ]:
+        state.next_error = error
+        with pytest.raises(RuntimeError, match=text):
+            safe_ops.relu(x, inplace=True)
+        assert x.tolist() == [-1] * 3 and x.grad_fn.name() == "NegBackward0"
+        assert safe_ops.relu(x).tolist() == [0] * 3 and not ctypes.CDLL(driver).context_depth()
+    state.device = 2
+    with pytest.raises(RuntimeError, match="no stream on device 2"):
+        safe_ops.relu(x)
+
+
+def test_missing_driver_is_an_error(monkeypatch):
+    monkeypatch.setattr(native, "DRIVER", "libno-such-driver.so")
+    with pytest.raises(RuntimeError, match="libno-such-driver"):
+        native.load_nvrtc_build([80])
+
+
+def test_torchs_own_library_has_what_the_launcher_needs(driver, monkeypatch):
+    monkeypatch.setattr(native, "DRIVER", driver)
+    assert native.load_nvrtc_build([80]).set_kernels("cuda", 0)
+    assert not torch.cuda.is_initialized()
+
+
+def test_empty_tensor_launches_nothing(state):
+    safe_ops.relu(torch.ones(0, requires_grad=True)).sum().backward()
+    assert state.launches == 0
+
+
+@pytest.mark.parametrize(("kernel", "launches"), [(2, 2), (3, 2), (5, 1)])
+def test_pooling_launches_at_most_twice_each_way(state, kernel, launches):
+    x = torch.randn(2, 3, 11, 11, requires_grad=True)
+    with torch.profiler.profile() as profiler:
+        out = safe_ops.relu_max_pool2d(x, kernel)
+        assert state.launches == launches
+        (grad,) = torch.autograd.grad(out, x, out.detach())
+    assert state.launches == 2 * launches
+    assert {e.name for e in profiler.events() if e.name.startswith("aten::")} <= {"aten::detach"}
+    wanted = F.max_pool2d(x.relu(), kernel)
+    assert_same((out, grad), (wanted, torch.autograd.grad(wanted, x, wanted.detach())[0]))
+
+
+def test_one_long_line_fills_the_gpu(state):
+    x = torch.randn(2**21 + 5).round()
+    assert_same(safe_ops.scatter_onehot(x, hard=True), F.one_hot(x.argmax(), len(x)).float())
+    assert state.most_threads >= 2**18

@@ -1,0 +1,35 @@
+"""Real builds, with what users have in the place of the system's g++ and libstdc++."""
+
+import subprocess
+
+from ..harness import python, require
+
+TRAIN = """
+    import torch, safe_ops
+    torch.set_num_threads(2)
+    x = torch.linspace(-1, 1, 2**18, requires_grad=True)
+    with safe_ops.protect() as guard:
+        safe_ops.relu(x).exp().add_(1).sum().backward()
+    assert torch.equal(x.grad, x.exp() * (x > 0)) and guard.copies[0].count == 1
+    try:  # An exception must cross from our library to torch's.
+        safe_ops._kernels.native.load_cpu().map("none", 0, 0, x, None, 1, x, None)
+    except RuntimeError as error:
+        print(error)
+"""
+
+
+def test_clang_under_an_old_libstdcxx_of_condas(tmp_path):
+    require("clang++-16", "micromamba")
+    create = ["micromamba", "create", "-y", "-q", "-p", tmp_path / "conda", "-c", "conda-forge"]
+    subprocess.run([*create, "libstdcxx-ng=9"], check=True)
+    variables = {
+        "CXX": "clang++-16",
+        "LD_PRELOAD": tmp_path / "conda" / "lib" / "libstdc++.so.6",
+        "SAFE_OPS_BACKEND": "cpp",
+        "SAFE_OPS_CACHE_DIR": tmp_path / "cache",
+    }
+    # The compiler itself needs the system's libstdc++.
+    code = "    import os; del os.environ['LD_PRELOAD']" + TRAIN
+    runs = [python(code=code, **variables) for _ in range(2)]
+    assert [run.stderr.count("compiling") for run in runs] == [2, 0]
+    assert "no kernel has the formula none" in runs[1].stdout
