@@ -6,6 +6,7 @@ from ._kernels.backends import active_backend
 from ._memory.convert import convert, revert
 from ._memory.report import memory_report
 from ._patch.patching import is_patched, patch, unpatch
+from ._run import reset
 from .functional import *  # noqa: F403
 from .modules import *  # noqa: F403
 
@@ -20,6 +21,7 @@ __all__ = [
     "memory_report",
     "patch",
     "protect",
+    "reset",
     "revert",
     "unpatch",
 ]

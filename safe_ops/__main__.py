@@ -94,7 +94,8 @@ def _parser() -> argparse.ArgumentParser:
     runner = commands.add_parser(
         "run",
         help="run a script under the patch or a guard",
-        usage="%(prog)s [--patch] [--protect | --diagnose] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="%(prog)s [--patch] [--protect | --diagnose [--keep-going]] "
+        "(SCRIPT | -m MODULE) [ARGS ...]",
         allow_abbrev=False,
     )
     runner.add_argument("--patch", action="store_true", help="call patch() first")
@@ -103,6 +104,9 @@ def _parser() -> argparse.ArgumentParser:
         guards.add_argument(
             f"--{name}", dest="guard", action="store_const", const=name, help=f"run under {name}()"
         )
+    runner.add_argument(
+        "--keep-going", action="store_true", help="cure what can be cured, and list every fault"
+    )
     runner.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     runner.add_argument("target", metavar="SCRIPT")
     return parser
@@ -119,6 +123,8 @@ def main(argv: list[str]) -> int:
         return build(options.cuda_arch)
     if options.command != "run":
         return report()
+    if options.keep_going and options.guard != "diagnose":
+        parser.error("--keep-going needs --diagnose")
     if not options.is_module and not os.path.exists(options.target):
         parser.error(f"cannot open {options.target!r}: no such file")
     return run(
@@ -127,6 +133,7 @@ def main(argv: list[str]) -> int:
         is_module=options.is_module,
         patched=options.patch,
         guard=options.guard,
+        keep_going=options.keep_going,
     )
 
 

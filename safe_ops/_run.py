@@ -1,5 +1,6 @@
-"""``python -m safe_ops run``: runs a script as Python would, under the patch or a guard."""
+"""What spans the features: running a script under them, and ``reset()``."""
 
+import contextlib
 import os
 import runpy
 import sys
@@ -7,7 +8,8 @@ import traceback
 from collections.abc import Sequence
 
 from ._guard import InplaceError, diagnose, protect
-from ._patch.patching import patch
+from ._patch.patching import patch, unpatch
+from ._saved import blocks
 
 
 def _hide_launcher(error: BaseException) -> BaseException:
@@ -17,8 +19,21 @@ def _hide_launcher(error: BaseException) -> BaseException:
     return error.with_traceback(trace)
 
 
+def _execute(target: str, is_module: bool) -> None:
+    if is_module:
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(target, run_name="__main__")
+
+
 def run(
-    target: str, arguments: Sequence[str], *, is_module: bool, patched: bool, guard: str | None
+    target: str,
+    arguments: Sequence[str],
+    *,
+    is_module: bool,
+    patched: bool,
+    guard: str | None,
+    keep_going: bool,
 ) -> int:
     """Return the exit code, unless the script raises ``SystemExit`` with one of its own."""
     sys.argv[:] = [target, *arguments]
@@ -26,17 +41,32 @@ def run(
         sys.path[0] = os.path.dirname(os.path.realpath(target))
     if patched:
         patch()
-    if guard:  # For the life of the process, so whatever the script leaves open is fine.
-        (protect() if guard == "protect" else diagnose()).start()
+    if guard == "protect":  # For the life of the process, so its exit handlers are covered.
+        protect().start()
+    diagnosis = diagnose(keep_going=keep_going)
     try:
-        if is_module:
-            runpy.run_module(target, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(target, run_name="__main__")
+        with diagnosis if guard == "diagnose" else contextlib.nullcontext():
+            _execute(target, is_module)
+    except SystemExit as stop:
+        if stop.code or not (keep_going and diagnosis.faults):
+            raise
     except InplaceError as error:  # It names the user's lines; the traceback is torch's.
-        traceback.print_exception(type(error), error, None)
+        if not keep_going:
+            traceback.print_exception(type(error), error, None, chain=False)
     except Exception as error:
         sys.excepthook(type(error), error, _hide_launcher(error).__traceback__)
     else:
-        return 0
+        return int(keep_going and bool(diagnosis.faults))
     return 1
+
+
+def reset() -> None:
+    """Stop every guard and ``recompute()`` that this thread has started, and undo the patch.
+
+    It is for a notebook, in which a cell that calls ``start()`` has been run twice.
+
+    >>> guard = protect().start()
+    >>> reset()
+    """
+    blocks.stop_all()
+    unpatch()

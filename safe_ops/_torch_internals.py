@@ -132,6 +132,13 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def values_of(tensor: Tensor) -> Tensor:
+    """The strided tensor that holds a sparse one's values, or else the tensor itself."""
+    if tensor.is_sparse:
+        return tensor.detach()._values()
+    return tensor.detach().values() if "sparse" in str(tensor.layout) else tensor
+
+
 def tensors_on(storage: torch.UntypedStorage) -> int:
     """How many tensors, here or in C++, use this storage."""
     return torch._C._storage_Use_Count(storage._cdata) - 1
@@ -189,6 +196,17 @@ def is_restricted_view(tensor: Tensor) -> bool:
     )
 
 
+def allow_writes(view: Tensor, allowed: bool) -> None:
+    """Lift or set the ban that a view from chunk, or from a Function, is under."""
+    autograd: Any = torch._C._autograd
+    meta = autograd.CreationMeta
+    autograd._set_creation_meta(view, meta.DEFAULT if allowed else meta.IN_CUSTOM_FUNCTION)
+
+
+def keeping_version(tensor: Tensor) -> AbstractContextManager[None]:
+    return torch.autograd._unsafe_preserve_version_counter(tensor)
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
@@ -233,6 +251,17 @@ def is_compiled_node(node: Any) -> bool:
     return hasattr(node._forward_cls, "_aot_id")
 
 
+def was_freed(node: Any) -> bool:
+    """Whether a backward has let go of what this node saved."""
+    for name in slot_names(type(node)):
+        if all(slot.data is None for slot in slots(node, name)):
+            try:
+                unpack_slots(node, name)
+            except RuntimeError:
+                return True
+    return False
+
+
 def function_of(node: Any) -> type:
     return node._forward_cls
 
@@ -263,6 +292,61 @@ def running_backward() -> int:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_arguments(call: types.FrameType) -> tuple[list[Node], list[Tensor]]:
+    """The roots and their gradients, of the backward that this frame has started."""
+    names = call.f_locals
+    nodes = [getattr(root, "grad_fn", getattr(root, "node", None)) for root in names["t_outputs"]]
+    return [node for node in nodes if node], [g for g in names["args"][0] if g is not None]
+
+
+# Functions
+
+
+def on_new_context(callback: Callable[[Any], None]) -> None:
+    """Have every Function call this with its ctx just before forward, however it was reached."""
+    torch.autograd.function.BackwardCFunction.__init__ = callback  # type: ignore
+
+
+def backward_entries(ctx: Any) -> list[str]:
+    """The attributes of a ctx through which the engine runs its backward."""
+    return [name for name in ("apply", "apply_boxed") if hasattr(ctx, name)]
+
+
+def is_hook_function(cls: type) -> bool:
+    """Whether this is the Function with which a module's backward hooks are set up."""
+    return cls is torch.nn.modules._functions.BackwardHookFunction
+
+
+def is_checkpoint_function(cls: type) -> bool:
+    return cls is getattr(sys.modules.get("torch.utils.checkpoint"), "CheckpointFunction", None)
+
+
+def has_forward_hooks(module: torch.nn.Module, *, or_global: bool) -> bool:
+    return bool(
+        module._forward_hooks or (or_global and torch.nn.modules.module._global_forward_hooks)
+    )
+
+
+def change_function_modes(change: Callable[[list[Any]], None]) -> None:
+    """Let change edit this thread's stack of function modes, which ends with the innermost."""
+    count = torch._C._len_torch_function_stack()
+    modes = [torch._C._pop_torch_function_stack() for _ in range(count)][::-1]
+    try:
+        change(modes)
+    finally:
+        for mode in modes:
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def is_device_mode(mode: Any) -> bool:
+    """Whether this is the mode of torch.set_default_device, which insists on being outermost."""
+    return mode is getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+
+
+def outside_function_modes() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunction()
 
 
 # Saved-tensor hooks

@@ -34,7 +34,7 @@ def _clean_start():
     use_backend(BACKENDS[0])
     torch.manual_seed(0)
     yield
-    safe_ops.unpatch()
+    safe_ops.reset()
 
 
 @pytest.fixture(

@@ -64,3 +64,10 @@ def test_run_works_under_torchrun(script):
     launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     out = python(*launch, *RUN, "--protect", script, "tanh", "0").stdout
     assert out.count("['tanh', '0']") == 2
+
+
+def test_keep_going_lists_the_faults_and_fails_even_if_the_script_exits_well(script):
+    run = python(*RUN, "--diagnose", "--keep-going", script, "tanh", "0", status=1)
+    assert "__main__" in run.stdout and f"Overwritten at {script}:7" in run.stderr
+    assert "found 0 faults" in python(*RUN, "--diagnose", "--keep-going", script, "neg", "0").stderr
+    assert "needs --diagnose" in python(*RUN, "--keep-going", script, status=2).stderr

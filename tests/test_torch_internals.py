@@ -312,3 +312,70 @@ def test_probes_of_the_profiler_and_of_a_compiled_node():
         checkpoint(torch.exp, x, use_reentrant=True),
     )
     assert [internals.is_compiled_node(out.grad_fn) for out in outs] == [True, False]
+
+
+def test_values_of_each_layout():
+    x = torch.eye(2)
+    assert internals.values_of(x) is x
+    for sparse in (x.to_sparse(), x.to_sparse_csr()):
+        internals.values_of(sparse).mul_(2)
+        assert sparse.to_dense().trace() == 4
+
+
+def test_bans_versions_and_freed_nodes():
+    y = torch.ones(2, requires_grad=True).exp()
+    view = y[:]
+    for allowed in (False, True):
+        internals.allow_writes(view, allowed)
+        assert internals.is_restricted_view(view) != allowed
+    assert not internals.was_freed(y.grad_fn)
+    y.sum().backward()
+    assert internals.was_freed(y.grad_fn)
+    with internals.keeping_version(y):
+        y.detach().zero_()
+    assert internals.version_of(y) == 0
+
+
+def test_what_is_seen_of_functions_and_of_the_call_of_backward(monkeypatch):
+    seen, layer = [], torch.nn.Tanh()
+    monkeypatch.setattr(torch.autograd.function.BackwardCFunction, "__init__", None, raising=False)
+    internals.on_new_context(lambda ctx: seen.append(ctx))
+
+    def hook(*_):
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        seen.append(
+            internals.backward_arguments(
+                next(f for f in frames if f.f_code is internals.engine_call_code())
+            )
+        )
+
+    layer.register_full_backward_hook(hook)
+    out = layer(checkpoint(torch.exp, torch.ones(2, requires_grad=True), use_reentrant=True))
+    out.backward(grad := torch.ones(2))
+    classes = list(map(internals.function_of, seen[:3]))
+    assert list(map(internals.is_checkpoint_function, classes)) == [True, False, False]
+    assert list(map(internals.is_hook_function, classes)) == [False, True, True]
+    assert internals.backward_entries(seen[0])[0] == "apply"
+    assert seen[3][0] == [out.grad_fn] and seen[3][1][0] is grad
+    with layer.register_forward_hook(print):
+        assert internals.has_forward_hooks(layer, or_global=False)
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert [internals.has_forward_hooks(layer, or_global=g) for g in (False, True)] == [
+            False,
+            True,
+        ]
+
+
+def test_stack_of_function_modes():
+    found = []
+    torch.set_default_device("cpu")
+    with torch.overrides.BaseTorchFunctionMode(), torch.device("meta"):
+        internals.change_function_modes(
+            lambda modes: found.extend(map(internals.is_device_mode, modes))
+        )
+        assert within(internals.outside_function_modes(), lambda: torch.ones(1).is_meta) == (
+            True,
+            False,
+        )
+    torch.set_default_device(None)
+    assert found == [True, False, False]

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 site=$PWD/build/windows
 export WINEPREFIX=$site/prefix WINEDEBUG=-all
 export KMP_AFFINITY=disabled  # Wine cannot bind Intel's OpenMP threads.
-export WINEDLLOVERRIDES='msvcp140,ucrtbase,vcruntime140,vcruntime140_1=n,b'
+export WINEDLLOVERRIDES='msvcp140,ucrtbase,vcruntime140,vcruntime140_1=n,b;winedbg.exe=d'
 
 # Wine's Python starts only if its three streams are pipes.
 piped() { : | "$@" 2>&1 | cat; }

@@ -5,6 +5,7 @@
 
 #include "../ordinary.h"
 #include "history.h"
+#include "journal.h"
 #include "lock.h"
 #include "schemas.h"
 #include "watch.h"
@@ -83,6 +84,7 @@ void Scope::announce() {
   // What one of torch's ops does to its temporaries is no part of the program's
   // history.
   const bool is_inner = outer_ && outer_->trust == Trust::kTorch;
+  if (!is_inner && targets[0].tensor.requires_grad()) journal::note_write();
   bool is_awaited = is_careful && !is_inner && history::is_of_interest();
   std::optional<Lock> lock(std::in_place);
   for (Target& target : targets) {
@@ -323,6 +325,8 @@ void release() {
   if (--users) return;
   is_careful = false;
 }
+
+bool is_active() { return users; }
 
 void around_write(const at::Tensor& t, bool is_ours, c10::function_ref<void()> write) {
   if (!users) return write();

@@ -15,6 +15,7 @@ void install();
 // lock.
 void retain(bool is_careful);
 void release();
+bool is_active();
 
 // The same for a write that no dispatcher sees, which must also move the version.
 void around_write(const at::Tensor& t, bool is_ours, c10::function_ref<void()> write);

@@ -2,6 +2,7 @@
 #include "../bindings.h"
 #include "escapes.h"
 #include "history.h"
+#include "journal.h"
 #include "listener.h"
 #include "lock.h"
 
@@ -134,7 +135,22 @@ void history::judge(const Rerun& rerun) {
 
 PYBIND11_MODULE(safe_ops_saved, module) {
   using namespace safe_ops::saved;
-  module.def("connect", [](py::object locate) { locate_writer = std::move(locate); });
+  module.def("connect", [](py::object locate, std::vector<std::string> inner) {
+    locate_writer = std::move(locate);
+    journal::install(std::move(inner));
+  });
+  module.def("journal", [] {
+    const auto place = [](const journal::Place& p) -> py::object {
+      if (!p.code) return py::none();
+      return py::make_tuple(py::handle(reinterpret_cast<PyObject*>(p.code)),
+                            PyCode_Addr2Line(p.code, p.instruction));
+    };
+    py::list listed;
+    for (const journal::Entry& e : journal::entries())
+      listed.append(py::make_tuple(e.first, e.end, e.tick,
+                                   py::make_tuple(place(e.library), place(e.user))));
+    return listed;
+  });
   module.def("prepare", [](bool is_careful, py::object judge) {
     listener::install();
     judge_rerun = std::move(judge);

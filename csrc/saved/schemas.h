@@ -130,6 +130,10 @@ inline Roles roles_of(const c10::FunctionSchema& schema) {
         (argument.name() == "training" || argument.name() == "use_input_stats"))
       roles.training = int(i);
   }
+  // These read only a shape, as a view does.
+  if (name.starts_with("aten::new_") ||
+      (name.starts_with("aten::") && name.ends_with("_like")))
+    roles.is_view = true;
   // The collectives declare nothing, and keep only to the custom of the underscore.
   if (roles.effects.empty() && roles.arguments && !name.starts_with("aten::") &&
       name.ends_with("_"))

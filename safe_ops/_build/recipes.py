@@ -99,7 +99,7 @@ def saved_recipe() -> Recipe:
         flags.append("-DSAFE_OPS_STORAGE_CALLBACK")
     units = tuple(
         Unit(tuple(f"saved/{name}.cpp" for name in part), tuple(flags), True)
-        for part in (("module", "escapes"), core)
+        for part in (("module", "escapes", "journal"), core)
     )
     return Recipe("saved", ("saved",), units, (*_TORCH_LIBRARIES, *_FROM_PYTHON))
 

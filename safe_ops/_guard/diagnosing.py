@@ -1,145 +1,88 @@
-"""``diagnose()``: names the line that overwrote a saved tensor, and the cure."""
+"""``diagnose()``: names the line at fault, and the cure."""
 
-import re
-import textwrap
+import contextlib
+import functools
+import sys
 import threading
-import weakref
-from traceback import FrameSummary
+from collections.abc import Callable, Iterator
 from typing import Any, overload
 
+import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch_internals as internals
-from .._saved import exemptions, records, sites
-from .._saved.records import Culprit, Record, Snapshot
-from .._saved.writes import Link, WriteLog, WriteMode
-from . import recomputation
-from .errors import CURES, InplaceError, place
-from .guard import FunctionT, Guard, Offer, Policy
+from .._saved import exemptions, journal, records, sites, watcher
+from .._saved.blocks import FunctionT
+from .._saved.records import Snapshot
+from .._saved.writes import WriteLog, WriteMode
+from . import attributes, calls, functions, gradients, siblings
+from .errors import InplaceError, quote
+from .faults import Faults
+from .guard import Guard, Offer, Policy
+from .protecting import Protection
+from .traces import Trace
+from .trails import Trail
 
-_ACTIVATIONS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh")
-
-
-def _is_module_input(storage: int) -> bool:
-    """Whether some running module was called with this storage as its first argument."""
-    code = internals.module_call_code()
-    calls = (frame.f_locals.get("args") for frame in sites.stack() if frame.f_code is code)
-    return any(args and records.storage_of(args[0]) == storage for args in calls)
+_BANNED = "a tensor is a view and is being modified inplace, which stock PyTorch forbids."
 
 
-class _Trace:
-    """A record, and what a message about it will need."""
-
-    def __init__(self, record: Record, tensor: Tensor, writes: Link | None, last_op: str) -> None:
-        self.last_op = last_op
-        self.record, self.writes, self.storage = record, writes, record.storage
-        self.live, self.keep_alive = record.live, record.keep_alive
-        self.saved_site, self.is_spared = sites.here(), False
-        self.leaf = weakref.ref(tensor) if internals.base_of(tensor).is_leaf else None
-        self.is_data = not record.requires_grad and (
-            not (tensor.is_floating_point() or tensor.is_complex())
-            or _is_module_input(record.storage)
-        )
-
-    def culprit(self) -> Culprit:
-        if self.writes and isinstance(self.record, Snapshot):
-            with internals.outside_dispatch_modes(self.record.live()):
-                return self.writes.culprit(self.record)
-        return self.record.culprit()
-
-    def was_rebound(self, copy: Tensor | None) -> bool:
-        """Whether ``tensor.data = ...`` gave it other values, which stock would use."""
-        tensor = self.leaf() if self.leaf else None
-        if tensor is None or records.storage_of(tensor) == self.storage:
-            return False
-        saved = self.live() if copy is None else copy.expand(self.record.shape)
-        return saved is None or not records.are_identical(saved, tensor)
-
-    def saver(self) -> tuple[str, bool]:
-        """The op that saved it, and whether as its own output."""
-        if recomputation.is_unpacking_inputs():
-            return "checkpoint", False
-        outer = internals.running_node()
-        if outer is None:
-            return "an op", False
-        node = internals.inner_node(outer)
-        is_output = self.record.producer == internals.sequence_number(outer)
-        if node is None:  # An op saves its output just after it writes.
-            name = re.sub(r"^.*::|\..*|_", "", self.last_op.title())
-            return name if is_output and name else "an in-place op", is_output
-        if "result" in internals.slot_names(type(node)):
-            is_output = is_output or internals.slots(node, "result")[0].data is self
-        return re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2]), is_output
-
-    def kind(self, saver: str, is_output: bool, written: int) -> str:
-        if self.record.is_parameter or sites.site(written).in_optimizer:
-            return "parameter"
-        if is_output:
-            return "activation_output" if saver in _ACTIVATIONS else "producer_output"
-        return "shared_input" if self.record.requires_grad or self.is_data else "buffer"
-
-
-def _quote(label: str, frame: FrameSummary | None) -> list[str]:
-    return [f"  {label} {place(frame)}", *([f"    {frame.line}"] if frame and frame.line else [])]
-
-
-def _error(trace: _Trace) -> InplaceError:
-    (saver, is_output), culprit = trace.saver(), trace.culprit()
-    kind, saved_at = trace.kind(saver, is_output, culprit.site), sites.site(trace.saved_site).frame
-    frame, unseen_by_stock = sites.site(culprit.site).frame, not trace.record.version_moved()
-    # A write that neither a schema nor the version shows has bypassed torch.
-    written_at = frame if culprit.is_declared or not unseen_by_stock else None
-    if written_at:
-        writer = _quote("Overwritten at", written_at)
-    elif frame:
-        writer = _quote("Overwritten outside PyTorch, through memory handed out at", frame)
-    else:
-        writer = ["  Overwritten outside PyTorch's ops, this thread or the diagnose() block"]
-    lines = [
-        "a tensor that backward needs has been modified by an inplace operation.",
-        "",
-        *writer,
-        *_quote(f"Saved by {saver}, as its {'output' if is_output else 'input'}, at", saved_at),
-        f"  Shape: {list(trace.record.shape)}",
-        f"  Kind: {kind}",
-        *(["  Stock PyTorch misses this write, and gives a wrong gradient."] * unseen_by_stock),
-        "",
-        textwrap.fill(f"Cure: {CURES[kind]}", 88, initial_indent="  ", subsequent_indent="  "),
-    ]
-    return InplaceError("\n".join(lines), written_at, saved_at, kind)
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.trails: list[tuple[Trail, bool]] = []  # Those being laid, and whether in a rerun.
 
 
 class _Diagnosis(Policy):
     is_careful = True
 
-    def __init__(self) -> None:
-        self.log = WriteLog()
-        self.modes: dict[int, list[WriteMode]] = {}
+    def __init__(self, keep_going: bool) -> None:
+        self.cures, self.faults = keep_going, Faults()
+        self.log, self._thread = WriteLog(), _Thread()
+        self._protection = Protection("allow")
+        self._cured = WeakIdKeyDictionary()
 
-    def enter(self) -> None:
-        if not self.watcher:
-            mode = WriteMode(self.log)
-            self.modes.setdefault(threading.get_ident(), []).append(mode)
-            mode.__enter__()
+    def prepare(self) -> None:
+        super().prepare()
+        self._protection.watcher, self._protection.ledger = self.watcher, self.ledger
 
-    def exit(self) -> None:
-        if not self.watcher:
-            internals.leave_dispatch_mode(self.modes[threading.get_ident()].pop())
+    def enter(self) -> tuple[calls.Calls, WriteMode | None]:
+        mode, writes = calls.Calls(self), None if self.watcher else WriteMode(self.log)
+        journal.skip()
+        mode.install()
+        if writes:
+            writes.__enter__()
+        return mode, writes
+
+    def exit(self, token: tuple[calls.Calls, WriteMode | None]) -> None:
+        token[0].remove()
+        if token[1]:
+            internals.leave_dispatch_mode(token[1])
+
+    def report(self, error: InplaceError) -> None:
+        """Raise a fault that can be cured, unless it is to be."""
+        self.faults.add(error)
+        if not self.cures:
+            raise error
+
+    # Saved tensors
 
     def spare(self, packed: Any, has_foreign: bool) -> bool:
         trace = packed[0] if has_foreign else packed
         if not trace.is_spared and self._is_at_fault(trace, trace.record.copy(), None):
-            raise _error(trace)
+            self.report(trace.error())
         trace.is_spared = True
         return super().spare(packed, has_foreign)
 
     @internals.never_compiled
-    def pack(self, tensor: Tensor, keeps: bool = True) -> _Trace:
-        writes = None if self.watcher else self.log.since_now(tensor)
-        last_op = self.watcher.last_op() if self.watcher else self.log.last_op
-        return _Trace(self.hold(tensor, keeps), tensor, writes, last_op)
+    def pack(self, tensor: Tensor, keeps: bool = True) -> Trace:
+        with internals.outside_function_modes():
+            writes = None if self.watcher else self.log.since_now(tensor)
+            last_op = self.watcher.last_op() if self.watcher else self.log.last_op
+            trace = Trace(self.hold(tensor, keeps), tensor, writes, last_op)
+        journal.note(self.watcher, trace.saved_site)
+        return trace
 
-    def _is_at_fault(self, trace: _Trace, copy: Tensor | None, offer: Offer | None) -> bool:
+    def _is_at_fault(self, trace: Trace, copy: Tensor | None, offer: Offer | None) -> bool:
         record = trace.record
         if trace.is_spared:
             return record.loss() is not None
@@ -155,29 +98,202 @@ class _Diagnosis(Policy):
         )
 
     @internals.never_compiled
-    def unpack(self, trace: _Trace, offer: Offer | None = None) -> Tensor:
+    def unpack(self, trace: Trace, offer: Offer | None = None) -> Tensor:
+        with internals.outside_function_modes():
+            return self._unpack(trace, offer)
+
+    def _unpack(self, trace: Trace, offer: Offer | None) -> Tensor:
         record = trace.record
         if not self.watcher:
             Snapshot.nodes_seen = 0
         copy = None if record.is_unread else record.copy()
         if not record.is_unread and self._is_at_fault(trace, copy, offer):
             if not (isinstance(record, Snapshot) and exemptions.is_exempt(record, lambda: True)):
-                raise _error(trace)
+                self.report(trace.error())
+                return self._protection.unpack(record, offer)
         elif trace.is_spared and copy is not None:
             return records.restored(record, copy)
         return offer.tensor if offer else record.live()
+
+    # Calls
+
+    def on_result(
+        self, func: Any, inputs: list[Tensor], written: list[Tensor], result: Any
+    ) -> None:
+        for trail, is_rerun in self._thread.trails:
+            self.unheard(trail.add)(func, inputs, result, is_rerun)
+        for tensor in inputs if self._cured else ():
+            if (kind := self._cured.get(tensor)) is None:
+                continue
+            if any(tensor is target for target in written):
+                if tensor.requires_grad and torch.is_grad_enabled():
+                    site = sites.here()
+                    self.report(
+                        siblings.build(
+                            _BANNED, kind, quote("Written at", site), site, tensor=tensor
+                        )
+                    )
+                    self._cured.pop(tensor)
+                continue
+            for view in attributes.tensors_in(result):
+                if view is not tensor and internals.base_of(view) is internals.base_of(tensor):
+                    self._cured[view] = kind
+
+    def explained(self, error: RuntimeError, func: Any, inputs: list[Tensor]) -> Exception | None:
+        return self.explain(error, sites.here(), inputs, func in calls.BACKWARDS)
+
+    def explain(
+        self, error: BaseException, site: int, inputs: list[Tensor], is_backward: bool
+    ) -> InplaceError | None:
+        """What to raise in the place of an error that ends the run, which is listed either way."""
+        explained = (
+            siblings.explain(error, site, inputs, is_backward)
+            if isinstance(error, RuntimeError)
+            else None
+        )
+        if isinstance(fault := explained or error, InplaceError):
+            self.faults.add(fault)
+        return explained
+
+    def note_cured(self, tensor: Tensor, kind: str) -> Tensor:
+        self._cured[tensor] = kind
+        return tensor
+
+    def note_forbidden(self, tensor: Tensor, kind: str) -> Tensor:
+        siblings.hooked.set(tensor, True)
+        return tensor
+
+    # Recomputation
+
+    def _lay(self, trail: Trail, is_rerun: bool) -> Callable[[], None]:
+        """Add each call to a trail, until the function that this returns is called."""
+        trails, entry = self._thread.trails, (trail, is_rerun)
+        trails.append(entry)
+
+        def end() -> None:
+            trail.ended = watcher.now(self.watcher)
+            trails.remove(entry)
+
+        return end
+
+    def in_region(
+        self,
+    ) -> tuple[Callable[[], contextlib.AbstractContextManager[Any]], Callable[[], None]]:
+        trail = Trail()
+        return functools.partial(self._rerunning, trail), self._lay(trail, False)
+
+    @contextlib.contextmanager
+    def _rerunning(self, first: Trail) -> Iterator[None]:
+        again, cause = Trail(first.ended), None
+        end = self._lay(again, True)
+        try:
+            with calls.following(self):
+                yield
+        except RuntimeError as error:
+            if isinstance(error, InplaceError) or not self._difference(first, again):
+                raise
+            cause = error
+        finally:
+            end()
+        if found := self._difference(first, again):
+            raise first.error(*found, cause) from cause
+
+    def _difference(self, first: Trail, again: Trail) -> Any:
+        with internals.outside_function_modes(), internals.outside_dispatch_modes():
+            return again.steps and self.unheard(first.first_difference)(again)
+
+    # Functions
+
+    @contextlib.contextmanager
+    def in_forward(self, ctx: Any) -> Iterator[None]:
+        journal.note(self.watcher)
+        if not internals.is_checkpoint_function(internals.function_of(ctx)):
+            yield
+            return
+        rerun, end = self.in_region()
+
+        def around(ctx: Any, backward: Callable[..., Any], grads: Any) -> Any:
+            with rerun():
+                return backward(*grads)
+
+        functions.surround_backward(ctx, around)
+        try:
+            yield
+        finally:
+            end()
+
+    def after_forward(self, ctx: Any) -> None:
+        if kept := attributes.pack(ctx, functools.partial(self.pack, keeps=False)):
+            functions.surround_backward(ctx, functools.partial(self._checking_attributes, kept))
+        gradients.watch(ctx, self)
+
+    def _checking_attributes(
+        self, kept: list[attributes.Attribute], ctx: Any, backward: Callable[..., Any], grads: Any
+    ) -> Any:
+        is_lost = self.unheard(self._protection.is_attribute_lost)
+        lost = {
+            t.storage: (name, t)
+            for name, packed in kept
+            for t in packed.values()
+            if is_lost(t.record)
+        }
+        if not lost:
+            return backward(*grads)
+        if self.cures:
+            for name, trace in lost.values():
+                self.report(trace.error(name))
+            held = [
+                attributes.Attribute(name, {k: t.record for k, t in packed.items()})
+                for name, packed in kept
+            ]
+            return self._protection.with_old_attributes(held, ctx, backward, grads)
+        with calls.Reads(
+            set(lost), lambda storage: self.report(lost[storage][1].error(lost[storage][0]))
+        ):
+            return backward(*grads)
+
+
+class Diagnoser(Guard):
+    _policy: _Diagnosis
+
+    @property
+    def faults(self) -> list[InplaceError]:
+        """One error for each distinct fault so far, in the order in which they were met."""
+        return self._policy.faults.errors()
+
+    def _end(self, token: Any) -> None:
+        super()._end(token)
+        if self._policy.cures:
+            print(self._policy.faults.summary(), file=sys.stderr)
+
+    @internals.never_compiled
+    def __exit__(self, *exception: Any) -> None:
+        """No mode sees an error of a Function's ``apply``, or of one of our own ops."""
+        _, error, trace = exception
+        explained = None
+        try:
+            if error is not None and not any(error is fault for fault in self.faults):
+                explained = self._policy.explain(error, sites.raised_at(trace), [], False)
+        finally:
+            super().__exit__()
+        if explained:
+            raise explained from error
 
 
 @overload
 def diagnose(function: FunctionT, /) -> FunctionT: ...
 @overload
-def diagnose() -> Guard: ...
-def diagnose(function: Any = None, /) -> Any:
-    """Make backward raise :class:`InplaceError` if a tensor that it needs was overwritten.
+def diagnose(*, keep_going: bool = False) -> Diagnoser: ...
+def diagnose(function: Any = None, /, *, keep_going: bool = False) -> Any:
+    """Raise :class:`InplaceError` for an overwritten tensor, or for any sibling of that fault.
 
-    The error gives the line that wrote, the line that saved, and the cure. Writes that
-    stock misses are caught too. It is slow, so use it to debug. It is a context manager
-    and a decorator, and has ``start()`` and ``stop()``.
+    Args:
+        keep_going: cure what :func:`protect` can, go on, and list each distinct fault once
+            when the block ends. They are also in ``faults``.
+
+    The error gives the kind, the line at fault and the cure. Faults that stock misses are
+    caught too. It is slow, so use it to debug. It is a context manager and a decorator,
+    and has ``start()`` and ``stop()``.
 
     >>> import torch
     >>> try:
@@ -188,5 +304,5 @@ def diagnose(function: Any = None, /) -> Any:
     ...     print(error.kind)
     producer_output
     """
-    guard = Guard("diagnose", _Diagnosis())
+    guard = Diagnoser("diagnose", _Diagnosis(bool(keep_going)))
     return guard if function is None else guard(function)

@@ -1,7 +1,18 @@
 """What the guards tell the user."""
 
+import functools
+import re
+import textwrap
 from collections.abc import Sequence
 from traceback import FrameSummary
+from typing import Any
+
+from .._saved import sites
+from .._saved.sites import Site
+
+STOCKS_WORDS = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation"
+)
 
 # Never advise moving the step after both backward calls: each loss then leaks into the
 # other's gradients, and a GAN mistrains with no error.
@@ -29,17 +40,56 @@ CURES = {
         "Use a clone() of it in the forward, update it after backward, or run under "
         "safe_ops.protect()."
     ),
+    "hooked_output": (
+        "A backward hook forbids writes to its module's input and output. Write out of place "
+        "(inplace=False, x = x + ...), or run under safe_ops.protect()."
+    ),
+    "forbidden_view": (
+        "Write out of place (x = x * ...), clone() the view before the write, or run under "
+        "safe_ops.protect()."
+    ),
+    "leaf": (
+        "To update a weight, write inside `with torch.no_grad():`. To compute with it, write "
+        "out of place (inplace=False, x = x + ...)."
+    ),
+    "carried_graph": (
+        "It brings a finished step's graph into this one. detach() it before this step uses it, "
+        "and drop retain_graph=True. If it should be trained, compute it again in each step."
+    ),
+    "inference_tensor": (
+        "Make it under torch.no_grad() instead of torch.inference_mode(), or clone() it outside "
+        "inference mode before you use it."
+    ),
+    "backward_write": (
+        "A backward may overwrite neither its incoming gradient nor a tensor that is needed "
+        "again. Write out of place there, or to a clone()."
+    ),
+    "ctx_attribute": (
+        "Keep a clone() of it in ctx, write out of place, or run under safe_ops.protect()."
+    ),
+    "recomputation": (
+        "A checkpoint runs again in backward, and reads state as it is then. Pass it a clone() "
+        "of that state as an argument, and do not let it change any: turn caches off, as with "
+        "use_cache=False."
+    ),
 }
+CARRIED = "Carried over from an earlier step by the tensor made at"
+NO_GRAD_VIEW_CURE = "Make the view outside torch.no_grad(), or clone() it before the write."
+SHARED_FORWARD_CURE = (
+    "An earlier backward has freed what this loss shares with it. Add the losses and call "
+    "backward() once, or pass retain_graph=True to all but the last."
+)
 
 
 class InplaceError(RuntimeError):
-    """A tensor that backward needs has been overwritten.
+    """A tensor that backward needs has been overwritten, or one of that fault's siblings.
 
     Attributes:
         written_at: the line that wrote, or None if the write bypassed PyTorch.
         saved_at: the line that saved the tensor, or None if that is not known.
-        kind: ``"activation_output"``, ``"producer_output"``, ``"shared_input"``,
-            ``"parameter"`` or ``"buffer"``.
+        kind: one of those in docs/errors.md, such as ``"parameter"`` or ``"hooked_output"``.
+        name: the qualified name of the parameter or buffer, or None.
+        module: the qualified name of the module that saved the tensor, or None.
     """
 
     __module__ = "safe_ops"
@@ -50,9 +100,31 @@ class InplaceError(RuntimeError):
         written_at: FrameSummary | None = None,
         saved_at: FrameSummary | None = None,
         kind: str = "shared_input",
+        *,
+        name: str | None = None,
+        module: str | None = None,
     ) -> None:
         super().__init__(message)
         self.written_at, self.saved_at, self.kind = written_at, saved_at, kind
+        self.name, self.module = name, module
+
+
+@functools.cache
+def error_class(stock: type[RuntimeError]) -> type[InplaceError]:
+    """An InplaceError that is caught wherever stock's class is."""
+    if issubclass(InplaceError, stock):
+        return InplaceError
+
+    def reduce(error: InplaceError) -> tuple[Any, ...]:
+        return _unpickle, (stock, *error.args), vars(error)
+
+    return type(
+        "InplaceError", (InplaceError, stock), {"__module__": "safe_ops", "__reduce__": reduce}
+    )
+
+
+def _unpickle(stock: type[RuntimeError], message: str) -> InplaceError:
+    return error_class(stock)(message)
 
 
 class StaleParameterWarning(UserWarning):
@@ -61,19 +133,50 @@ class StaleParameterWarning(UserWarning):
     __module__ = "safe_ops"
 
 
-def place(frame: FrameSummary | None) -> str:
-    return f"{frame.filename}:{frame.lineno}" if frame else "an unknown line"
+def _line(frame: FrameSummary) -> str:
+    return f"{frame.filename}:{frame.lineno}"
 
 
-def refusal(
-    frame: FrameSummary | None, shape: Sequence[int], kind: str, problem: str
-) -> InplaceError:
+def place(site: Site) -> str:
+    """The user's line, with that of the library which it called beside it."""
+    if site.frame is None:
+        return "an unknown line"
+    if site.library is None:
+        return _line(site.frame)
+    inside = re.sub(r".*-packages.", "", _line(site.library))
+    return f"{_line(site.frame)} (in {inside})"
+
+
+def quote(label: str, number: int) -> list[str]:
+    site = sites.site(number)
+    source = site.frame.line if site.frame else None
+    return [f"  {label} {place(site)}", *([f"    {source}"] if source else [])]
+
+
+def describe(name: str | None, shape: Sequence[int]) -> str:
+    return f"  Tensor: {name}, of shape {list(shape)}" if name else f"  Shape: {list(shape)}"
+
+
+def _paragraph(text: str) -> str:
+    return textwrap.fill(
+        text, 96, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
+    )
+
+
+def compose(headline: str, facts: Sequence[str], kind: str, cure: str | None = None) -> str:
+    """A diagnosis. Its headline keeps stock's words on one line, so that a search finds them."""
+    return "\n".join(
+        [headline, "", *facts, f"  Kind: {kind}", "", _paragraph(f"Cure: {cure or CURES[kind]}")]
+    )
+
+
+def refusal(site: Site, shape: Sequence[int], kind: str, problem: str) -> InplaceError:
     return InplaceError(
         f"safe_ops: a {'parameter' if kind == 'parameter' else 'tensor'} of shape {list(shape)} "
         "that backward needs has been modified by an inplace operation "
-        + (f"at {place(frame)}. " if frame else "(diagnose() finds the line). ")
+        + (f"at {place(site)}. " if site.frame else "(diagnose() finds the line). ")
         + problem,
-        frame,
+        site.frame,
         kind=kind,
     )
 
@@ -86,11 +189,9 @@ def recomputation_problem(is_parameter: bool, is_certain: bool) -> str:
     )
 
 
-def stale_read(
-    frame: FrameSummary | None, shape: Sequence[int], is_parameter: bool
-) -> InplaceError:
-    kind = "parameter" if is_parameter else "shared_input"
-    return refusal(frame, shape, kind, recomputation_problem(is_parameter, is_certain=True))
+def stale_read(site: Site, shape: Sequence[int], is_parameter: bool) -> InplaceError:
+    kind = "parameter" if is_parameter else "recomputation"
+    return refusal(site, shape, kind, recomputation_problem(is_parameter, is_certain=True))
 
 
 # Why a record has no values to give, by the watcher's word for it.

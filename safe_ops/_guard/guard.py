@@ -1,23 +1,30 @@
 """What the two guards have in common: the block, and how they work beside foreign hooks."""
 
 import abc
+import contextlib
 import functools
-import inspect
 import sys
-import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .. import _torch_internals as internals
 from .._saved import records, stack, watcher
+from .._saved.blocks import Scope
 from .._saved.records import Record, Snapshot
 from .._torch_internals import Hooks
-from . import recomputation
+from . import active, functions, module_hooks, pieces, recomputation
 
-GuardT = TypeVar("GuardT", bound="Guard")
-FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+_NOTHING = contextlib.nullcontext()
+
+
+@functools.cache
+def _install(cures: bool) -> None:
+    functions.install()
+    if cures:
+        pieces.install()
+        module_hooks.install()
 
 
 class Offer(NamedTuple):
@@ -35,10 +42,12 @@ class Policy(abc.ABC):
     """A guard's ``Keeper``: see _saved/stack.py."""
 
     is_careful = False
+    cures = False  # Whether views that stock bans from being written may be.
     watcher: Any = None
     ledger: Any = None
 
     def prepare(self) -> None:
+        _install(self.cures)
         if self.ledger is None and (module := watcher.get()):
             self.watcher = module
             self.ledger = module.prepare(self.is_careful, recomputation.judge_function)
@@ -63,22 +72,28 @@ class Policy(abc.ABC):
         """The tensor for backward, or an error."""
 
     def hooks(self) -> Hooks:
-        return self.pack, self._unheard_unpack()
+        return self.pack, self.unheard(self.unpack)
 
     def quickened(self, pack: Any, unpack: Any) -> Hooks:
         return pack, unpack
 
-    def _unheard_unpack(self) -> Callable[..., Tensor]:
-        """A new object each time, since a pair is known by its unpack."""
+    def unheard(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """What a guard reads in order to compare must not pass for a recomputation's read.
+
+        It is a new object each time, since a pair of hooks is known by its unpack.
+        """
         module = watcher.loaded()  # It may be listening for the sake of another guard.
         return (
-            functools.partial(module.unheard, self.unpack)
-            if module
-            else functools.partial(self.unpack)
+            functools.partial(module.unheard, function) if module else functools.partial(function)
         )
 
     def hooks_over(self, foreign: Hooks) -> tuple[Hooks, Callable[[], None]]:
-        region, judge = recomputation.Region(self.watcher), self._unheard_unpack()
+        region, judge = recomputation.Region(self.watcher), self.unheard(self.unpack)
+        rerun, end_region = self.in_region()
+
+        def end() -> None:
+            region.end()
+            end_region()
 
         def pack(tensor: Tensor) -> tuple[Any, Any, Tensor | None]:
             ours, references = self.pack(tensor, keeps=False), sys.getrefcount(tensor)
@@ -91,25 +106,55 @@ class Policy(abc.ABC):
 
         def unpack(packed: tuple[Any, Any, Tensor | None]) -> Tensor:
             ours, theirs, kept = packed
-            tensor, recomputes, stale = region.unpack(foreign[1], theirs)
+            with active.recomputing(self), rerun():
+                tensor, recomputes, stale = region.unpack(foreign[1], theirs)
             has_moved = kept is not None and _place(kept) != _place(ours.live())
             tensor = judge(ours, None if has_moved else Offer(tensor, region.has_recomputed))
             if recomputes:
                 region.judge(stale)
             return tensor
 
-        return (internals.never_compiled(pack), internals.never_compiled(unpack)), region.end
+        return (internals.never_compiled(pack), internals.never_compiled(unpack)), end
 
     def spare(self, packed: Any, has_foreign: bool) -> bool:
         # What is saved in a recomputation stands for a forward that may have had no guard.
         is_forward = internals.running_backward() < 0 or recomputation.is_unpacking_inputs()
         return is_forward or not has_foreign
 
-    def enter(self) -> None:  # noqa: B027
+    def enter(self) -> Any:  # noqa: B027
         """Start whatever else must be active inside a block, on this thread."""
 
-    def exit(self) -> None:  # noqa: B027
-        """Undo the latest enter() of this thread."""
+    def exit(self, token: Any) -> None:  # noqa: B027
+        """Undo the enter() that returned this."""
+
+    def in_region(
+        self,
+    ) -> tuple[Callable[[], contextlib.AbstractContextManager[Any]], Callable[[], None]]:
+        """Foreign hooks start. A context for each of their unpackings, and a call for their end."""
+        return contextlib.nullcontext, lambda: None
+
+    def in_forward(self, ctx: Any) -> contextlib.AbstractContextManager[Any]:
+        """The context of a custom Function's forward."""
+        return _NOTHING
+
+    @abc.abstractmethod
+    def after_forward(self, ctx: Any) -> None:
+        """A custom Function has put all that it keeps into its ctx."""
+
+    def note_cured(self, tensor: Tensor, kind: str) -> Tensor:
+        """This stands where stock has a view that may not be written."""
+        return tensor
+
+    def note_forbidden(self, tensor: Tensor, kind: str) -> Tensor:
+        """Stock is about to hand on such a view of this."""
+        return tensor
+
+    def old_values(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """A function that copies the tensor as it is now, whatever is written meanwhile."""
+        record = self.hold(tensor, keeps=True)
+        return lambda: records.restored(
+            record, record.live() if (copy := record.copy()) is None else copy
+        )
 
 
 def _place(tensor: Tensor | None) -> tuple[Any, ...] | None:
@@ -119,56 +164,14 @@ def _place(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return storage, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-class Guard:
-    """A context manager and a decorator, which also has ``start()`` and ``stop()``."""
-
+class Guard(Scope):
     def __init__(self, name: str, policy: Policy) -> None:
         self._name, self._policy = name, policy
-        self._blocks: dict[int, list[stack.Block]] = {}
 
-    @internals.never_compiled
-    def start(self: GuardT) -> GuardT:
-        """Guard all that this thread saves for backward, until :meth:`stop`."""
-        if not self._blocks:
-            self._policy.prepare()  # This can fail, so it comes before anything is changed.
-        block = stack.start(self._policy)
-        self._blocks.setdefault(threading.get_ident(), []).append(block)
-        self._policy.enter()
-        return self
+    def _begin(self) -> tuple[stack.Block, Any]:
+        self._policy.prepare()  # This can fail, so it comes before anything is changed.
+        return stack.start(self._policy), self._policy.enter()
 
-    @internals.never_compiled
-    def stop(self) -> None:
-        """Stop guarding new tensors. Those already saved stay guarded."""
-        thread = threading.get_ident()
-        blocks = self._blocks.get(thread)
-        if not blocks:
-            raise RuntimeError(f"{self._name}: stop() needs a start() on the same thread")
-        stack.stop(blocks.pop())
-        if not blocks:
-            del self._blocks[thread]
-        self._policy.exit()
-
-    def __enter__(self: GuardT) -> GuardT:
-        return self.start()
-
-    def __exit__(self, *exception: object) -> None:
-        self.stop()
-
-    def __call__(self, function: FunctionT) -> FunctionT:
-        lazy = (
-            inspect.isgeneratorfunction,
-            inspect.iscoroutinefunction,
-            inspect.isasyncgenfunction,
-        )
-        if not callable(function) or inspect.isclass(function) or any(f(function) for f in lazy):
-            raise TypeError(
-                f"{self._name} decorates a plain function, not {function!r}. "
-                f"Use `with {self._name}():` instead."
-            )
-
-        @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return function(*args, **kwargs)
-
-        return guarded  # type: ignore[return-value]
+    def _end(self, token: tuple[stack.Block, Any]) -> None:
+        stack.stop(token[0])
+        self._policy.exit(token[1])

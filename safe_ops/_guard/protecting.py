@@ -1,25 +1,30 @@
 """``protect()``: backward sees every tensor as it was when it was saved."""
 
 import functools
+import sys
 import warnings
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from traceback import FrameSummary
 from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor
 
 from .. import _torch_internals as internals
-from .._saved import exemptions, records, sites
-from .._saved.records import Record, Snapshot
+from .._saved import exemptions, journal, records, sites, watcher
+from .._saved.blocks import FunctionT
+from .._saved.records import Culprit, Record, Snapshot
 from .._torch_internals import Hooks
-from . import errors, recomputation
-from .errors import PARAMETER_CURE, InplaceError, StaleParameterWarning, place
-from .guard import FunctionT, Guard, Offer, Policy
+from . import attributes, carried, errors, functions, recomputation
+from .errors import CURES, PARAMETER_CURE, InplaceError, StaleParameterWarning, place
+from .guard import Guard, Offer, Policy
 
 Parameters = Literal["warn", "allow", "raise"]
 # Lets Python's default filter show a line's warning once, however many guards are made.
 _shown: dict[Any, Any] = {}
+_advised: dict[tuple[int, int], str] = {}  # By the sites of the write and of the backward.
 
 
 @dataclass(frozen=True)
@@ -29,16 +34,17 @@ class Copies:
     line: FrameSummary | None
     count: int
     bytes: int
+    _library: FrameSummary | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
-        return f"<{place(self.line)}: {self.count} copies, {self.bytes:,} bytes>"
+        line = place(sites.Site(self.line, self._library))
+        return f"<{line}: {self.count} copies, {self.bytes:,} bytes>"
 
 
 def _refusal(record: Record, is_parameter: bool) -> "functools.partial[InplaceError]":
     """Makes the error, given the problem. It does not keep the record's copy alive."""
     kind = "parameter" if is_parameter else "shared_input" if record.requires_grad else "buffer"
-    frame = sites.site(record.culprit().site).frame
-    return functools.partial(errors.refusal, frame, record.shape, kind)
+    return functools.partial(errors.refusal, sites.site(record.culprit().site), record.shape, kind)
 
 
 def _loss(record: Record, loss: str) -> InplaceError:
@@ -46,7 +52,42 @@ def _loss(record: Record, loss: str) -> InplaceError:
     return _refusal(record, record.is_parameter)(problem)
 
 
-class _Protection(Policy):
+def _attribute_refusal(record: Record, problem: str) -> InplaceError:
+    return errors.refusal(
+        sites.site(record.culprit().site),
+        record.shape,
+        "ctx_attribute",
+        f"A Function keeps it in its ctx, and the copy {problem}. Write out of place.",
+    )
+
+
+class _Steps:
+    """With no watcher, all that is known of when nodes were made: a step follows a backward."""
+
+    def __init__(self) -> None:
+        self.backwards: deque[journal.Entry] = deque(maxlen=16)
+        self._next_node, self._backward = 0, -1
+
+    def note_save(self) -> None:
+        self._next_node = internals.next_sequence_number()
+
+    def note_backward(self) -> None:
+        if self._backward != internals.running_backward():
+            self._backward = internals.running_backward()
+            self.backwards.append(
+                journal.Entry(self._next_node, sys.maxsize, watcher.now(None), -1)
+            )
+
+    def after(self, tick: int) -> list[journal.Entry]:
+        return [entry for entry in self.backwards if entry.tick > tick][:1]
+
+
+_steps = _Steps()
+
+
+class Protection(Policy):
+    cures = True
+
     def __init__(self, parameters: Parameters) -> None:
         self.parameters = parameters
         self.totals: dict[int, tuple[int, int]] = {}  # Of snapshots: count and bytes by site.
@@ -61,6 +102,8 @@ class _Protection(Policy):
     def pack(self, tensor: Tensor, keeps: bool = True) -> Record:
         record = self.hold(tensor, keeps)
         self._count(record)
+        if not self.watcher:
+            _steps.note_save()
         return record
 
     def _count(self, record: Record) -> None:
@@ -84,6 +127,8 @@ class _Protection(Policy):
         return self._cure(record, copy, offer)
 
     def _cure(self, record: Record, copy: Tensor, offer: Offer | None) -> Tensor:
+        if not self.watcher:
+            _steps.note_backward()
         node = recomputation.running_function()
         recomputation.note_unpacked(record, node, bool(self.watcher))
         culprit, live = record.culprit(), record.live()
@@ -105,7 +150,7 @@ class _Protection(Policy):
             if is_exempt:
                 return offer.tensor if offer else live
         if changed and is_parameter:
-            self._report_stale(record, culprit.site)
+            self._report_stale(record, culprit)
         if changed or is_rebound:
             problem = errors.recomputation_problem(is_parameter, is_certain=False)
             make_error = functools.partial(_refusal(record, is_parameter), problem)
@@ -119,42 +164,108 @@ class _Protection(Policy):
             return live  # Backward may write a result into it, for the caller to read.
         return records.restored(record, copy)
 
-    def _report_stale(self, record: Record, written: int) -> None:
-        if self.parameters == "raise":
-            raise _refusal(record, True)(PARAMETER_CURE)
-        number = written if written >= 0 else sites.here()
-        if number < 0 and isinstance(record, Snapshot):  # As on the engine's own threads.
-            number = record.saved_site
-        if self.parameters == "allow" or number in self.warned:
+    def _report_stale(self, record: Record, culprit: Culprit) -> None:
+        if self.parameters == "allow":
             return
-        frame = sites.site(number).frame
-        when = f"at or after {place(frame)}" if written >= 0 else "after the forward"
+        number = culprit.site if culprit.site >= 0 else sites.here()
+        if number < 0 and isinstance(record, Snapshot):
+            number = record.saved_site
+        if self.parameters == "warn" and number in self.warned:
+            return
+        advice, site = self._advice(record, culprit, number), sites.site(number)
+        if self.parameters == "raise":
+            raise _refusal(record, True)(advice)
+        when = f"at or after {place(site)}" if culprit.site >= 0 else "after the forward"
         warnings.warn_explicit(
             f"A parameter changed {when}, and backward is using its old value. That "
             "gradient is right for the forward that ran, but may not be the one you mean. "
-            f"{PARAMETER_CURE} To keep it as it is, use protect(parameters='allow').",
+            f"{advice} To keep it as it is, use protect(parameters='allow').",
             StaleParameterWarning,
-            frame.filename if frame else "<unknown>",
-            frame.lineno or 0 if frame else 0,
+            site.frame.filename if site.frame else "<unknown>",
+            site.frame.lineno or 0 if site.frame else 0,
             registry=_shown,
         )
         self.warned.add(number)
 
+    def _advice(self, record: Record, culprit: Culprit, number: int) -> str:
+        call = sites.engine_call()
+        key = number, sites.here(call)
+        # A loop that makes a new guard for each step must not search its graph on each.
+        if key not in _advised:
+            tick = culprit.tick if self.watcher else record.saved_at
+            entries = journal.entries(self.watcher) if self.watcher else _steps.after(tick)
+            made = carried.over_a_step(call, entries, record.storage, tick)
+            advice = PARAMETER_CURE
+            if made is not None:
+                line = (
+                    f"made at {place(sites.site(made))}"
+                    if made >= 0
+                    else "(diagnose() finds its line)"
+                )
+                advice = f"The cause is a tensor {line}. {CURES['carried_graph']}"
+            _advised[key] = advice
+        return _advised[key]
+
+    def after_forward(self, ctx: Any) -> None:
+        if kept := attributes.pack(ctx, functools.partial(self.pack, keeps=False)):
+            functions.surround_backward(ctx, functools.partial(self.with_old_attributes, kept))
+
+    def is_attribute_lost(self, record: Record) -> bool:
+        """Whether what a ctx keeps has been overwritten."""
+        copy, live = record.copy(), record.live()
+        if live is None or not records.can_compare(live):
+            return False  # It has been given other memory, as by sharded training.
+        if not record.requires_grad and sites.site(record.culprit().site).is_in_backward:
+            return False  # A buffer that backwards share.
+        return bool(record.loss() and record.version_moved()) or records.differs(record, copy, live)
+
+    def _old_attribute(self, record: Record) -> Tensor | None:
+        if not self.is_attribute_lost(record):
+            return None
+        recomputation.note_input(record)
+        return self.unpack(record)
+
+    def with_old_attributes(
+        self, kept: list[attributes.Attribute], ctx: Any, backward: Callable[..., Any], grads: Any
+    ) -> Any:
+        held = {key: record for attribute in kept for key, record in attribute.packed.items()}
+        find = self.unheard(self._old_attribute)
+        olds = {key: old for key, record in held.items() if (old := find(record)) is not None}
+        for key in olds:
+            if held[key].requires_grad and torch.is_grad_enabled():
+                raise _attribute_refusal(held[key], "has no history, which create_graph=True needs")
+        versions = {key: internals.version_of(old) for key, old in olds.items()}
+        with attributes.replacing(ctx, olds):
+            results = backward(*grads)
+        returned = {records.storage_of(t) for t in attributes.tensors_in(results)}
+        for key, old in olds.items():
+            if (
+                internals.version_of(old) != versions[key]
+                and records.storage_of(old) not in returned
+            ):
+                raise _attribute_refusal(held[key], "has been written by backward, in its place")
+        return results
+
 
 class Protector(Guard):
-    _policy: _Protection
+    _policy: Protection
 
     @property
     def copies(self) -> list[Copies]:
         """What has been copied so far, by line, with the most bytes first."""
-        counts: Counter[int] = Counter()
-        sizes: Counter[int] = Counter()
-        ledger = self._policy.ledger
+        counts: Counter[str] = Counter()
+        sizes: Counter[str] = Counter()
+        found, ledger = {}, self._policy.ledger
         watched = ledger.totals() if ledger else {}
-        for site, (count, size) in (*self._policy.totals.items(), *watched.items()):
-            counts[site] += count
-            sizes[site] += size
-        return [Copies(sites.site(s).frame, counts[s], size) for s, size in sizes.most_common()]
+        for number, (count, size) in (*self._policy.totals.items(), *watched.items()):
+            site = sites.site(number)
+            found[key := place(site)] = site
+            counts[key] += count
+            sizes[key] += size
+        return [
+            Copies(found[k].frame, counts[k], size, found[k].library)
+            for k, size in sizes.most_common()
+        ]
 
 
 @overload
@@ -184,5 +295,5 @@ def protect(function: Any = None, /, *, parameters: Parameters = "warn") -> Any:
         raise ValueError(
             f'protect: parameters must be "warn", "allow" or "raise", not {parameters!r}'
         )
-    guard = Protector("protect", _Protection(parameters))
+    guard = Protector("protect", Protection(parameters))
     return guard if function is None else guard(function)

@@ -28,7 +28,7 @@ from .._saved.records import Culprit, Record, Snapshot
 from .errors import InplaceError, stale_read
 
 # These recompute nothing, so they need not be followed.
-_OUR_FUNCTIONS = (
+OUR_FUNCTIONS = (
     autograd.SafeMask,
     autograd.SafeMaskGradient,
     pooling.SafeMaxPool,
@@ -111,7 +111,7 @@ def _backward(number: int | None = None) -> _Backward:
 
 def _note_moment(moment: Moment, stale: Any, number: int | None = None) -> None:
     if stale and stale.is_certain:
-        raise stale_read(sites.site(stale.site).frame, stale.shape, stale.is_parameter)
+        raise stale_read(sites.site(stale.site), stale.shape, stale.is_parameter)
     backward = _backward(number)
     backward.moments.add(moment)
     backward.check(backward.parameter, moment)
@@ -190,10 +190,15 @@ def running_function() -> Any:
     return node if internals.is_function_node(node) else None
 
 
+def note_input(record: Record) -> None:
+    """A recomputation gets this record's copy, and so cannot be misled by the original."""
+    _backward().inputs.add(record.storage)
+
+
 def note_unpacked(record: Record, node: Any, has_watcher: bool) -> None:
     """Note a record that is not plainly untouched. node is running_function()."""
     if node is not None or is_unpacking_inputs():
-        _backward().inputs.add(record.storage)
+        note_input(record)
     if not has_watcher:
         Snapshot.nodes_seen = 0
         if node is not None:
@@ -236,7 +241,7 @@ def _latest_backward() -> int:
 def _follow(node: Any, tick: int, first_node: int) -> None:
     """Find out whether this Function's backward builds a graph and runs a backward on it."""
     backward, next_node = _backward(), internals.sequence_number(node)
-    if next_node in backward.followed or internals.function_of(node) in _OUR_FUNCTIONS:
+    if next_node in backward.followed or internals.function_of(node) in OUR_FUNCTIONS:
         return
     backward.followed.add(next_node)
     number, before = internals.running_backward(), _latest_backward()

@@ -1,14 +1,15 @@
 """Finds the user's line on the stack. The watcher knows a site by its number."""
 
+import enum
 import functools
 import itertools
 import os
 import sys
 import sysconfig
 from collections.abc import Iterator
-from traceback import FrameSummary
-from types import CodeType, FrameType
-from typing import NamedTuple
+from traceback import FrameSummary, walk_tb
+from types import CodeType, FrameType, TracebackType
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,15 +17,18 @@ from .. import _torch_internals as internals
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+INNER_FOLDERS = _TORCH, _OURS
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _OPTIMIZERS = _TORCH + "optim" + os.sep
 
 
 class Site(NamedTuple):
-    frame: FrameSummary | None
+    frame: FrameSummary | None  # The user's own line, or failing that a library's.
+    library: FrameSummary | None = None  # The innermost line of a library that it called.
     in_optimizer: bool = False
     # A pointer that a forward asks for, as cuDNN's RNN does for each weight, is to be read.
     is_in_forward: bool = False
+    is_in_backward: bool = False
 
 
 class Writer(NamedTuple):
@@ -35,6 +39,14 @@ class Writer(NamedTuple):
     is_capturing: bool
 
 
+class _Owner(enum.Enum):
+    INNER = "torch's, Python's or ours"
+    OPTIMIZER = "one of torch's optimizers"
+    LIBRARY = "any other installed package"
+    USER = "the user's"
+
+
+Place = tuple[CodeType, int] | None
 _UNKNOWN = Site(None)
 _sites: dict[int, Site] = {}
 _numbers = itertools.count()
@@ -56,36 +68,66 @@ def hook_caller() -> CodeType | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _classify(filename: str) -> tuple[bool, bool]:
-    """Whether a file is the user's, and whether it is one of torch's optimizers."""
+def _owner_of(filename: str) -> _Owner:
     generated = filename.startswith(("<frozen", "<eval_with_key")) or "torchinductor" in filename
-    standard = filename.startswith(_STANDARD) and "-packages" not in filename
-    is_users = not (generated or standard or filename.startswith((_TORCH, _OURS)))
-    return is_users, filename.startswith(_OPTIMIZERS)
+    if filename.startswith(_OPTIMIZERS):
+        return _Owner.OPTIMIZER
+    if generated or filename.startswith(INNER_FOLDERS):
+        return _Owner.INNER
+    if "-packages" in filename:
+        return _Owner.LIBRARY
+    return _Owner.INNER if filename.startswith(_STANDARD) else _Owner.USER
 
 
-def here() -> int:
-    """The number of the innermost line that is neither torch's nor ours, or -1."""
-    frame = sys._getframe().f_back
+def engine_call() -> FrameType | None:
+    """The frame that started the running backward. On a GPU it waits on another thread."""
+    code = internals.engine_call_code()
+    waiting = [frame for frame in sys._current_frames().values() if frame.f_code is code]
+    own = next((frame for frame in stack() if frame.f_code is code), None)
+    return own or (waiting[0] if len(waiting) == 1 else None)
+
+
+def here(frame: FrameType | None = None) -> int:
+    """The number of the running line, or of the one that this frame serves. -1 if there is none."""
+    start, frame = frame, frame or sys._getframe().f_back
+    library: Place = None
     in_optimizer = is_in_forward = False
     module_call = internals.module_call_code()
-    while frame:
-        code = frame.f_code
-        is_users, is_optimizer = _classify(code.co_filename)
-        in_optimizer = in_optimizer or is_optimizer
-        is_in_forward = is_in_forward or code is module_call
-        if is_users:
-            return _number(
-                code.co_filename, frame.f_lineno, code.co_name, in_optimizer, is_in_forward
-            )
+    while frame and (owner := _owner_of((code := frame.f_code).co_filename)) is not _Owner.USER:
+        if library is None:
+            library = (code, frame.f_lineno) if owner is _Owner.LIBRARY else None
+            in_optimizer = in_optimizer or owner is _Owner.OPTIMIZER
+            is_in_forward = is_in_forward or code is module_call
         frame = frame.f_back
-    return -1
+    is_in_backward = internals.running_backward() >= 0
+    if not (frame or library or start) and is_in_backward and (call := engine_call()):
+        return here(call)
+    user = (frame.f_code, frame.f_lineno) if frame else None
+    return number_of(library, user, in_optimizer, is_in_forward, is_in_backward)
+
+
+def raised_at(trace: TracebackType) -> int:
+    """The site from which an exception came."""
+    places = [(frame.f_code, line) for frame, line in walk_tb(trace)]
+    outer = [
+        place
+        for place in places
+        if _owner_of(place[0].co_filename) in (_Owner.LIBRARY, _Owner.USER)
+    ]
+    users = [place for place in outer if _owner_of(place[0].co_filename) is _Owner.USER]
+    return number_of(outer[-1] if outer else None, users[-1] if users else None)
+
+
+def number_of(library: Place, user: Place, *traits: bool) -> int:
+    named = (p and (p[0].co_filename, p[1], p[0].co_name) for p in (user, library))
+    return _number(*named, *traits) if user or library else -1
 
 
 @functools.cache
-def _number(filename: str, line: int, function: str, *traits: bool) -> int:
+def _number(user: Any, library: Any, *traits: bool) -> int:
+    lines = [FrameSummary(*p, lookup_line=False) for p in dict.fromkeys((user, library)) if p]
     number = next(_numbers)
-    _sites[number] = Site(FrameSummary(filename, line, function, lookup_line=False), *traits)
+    _sites[number] = Site(lines[0], lines[1] if len(lines) > 1 else None, *traits)
     return number
 
 

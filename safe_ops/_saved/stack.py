@@ -162,6 +162,12 @@ def stop(block: Block) -> None:
             internals.route_hook_stack(_SHARED)
 
 
+def keeper() -> Keeper | None:
+    """Who would keep a tensor that this thread saved now."""
+    entry = _entry(internals.top_hooks())
+    return entry.keeper if entry else None
+
+
 def claim(slot: Any) -> bool:
     """Say whether a guard hooked this slot, and so sees to the copy itself."""
     entry = _entry((slot.unpack_hook, slot.unpack_hook))

@@ -25,7 +25,7 @@ def load() -> Any:
     module = _module or _build.load_module(_build.saved_recipe())
     if _module is None:  # Another thread may have finished meanwhile.
         _module = module
-        module.connect(sites.locate_writer)
+        module.connect(sites.locate_writer, sites.INNER_FOLDERS)
         native.load_cpu().set_write_listener(module.around_write)
         internals.route_custom_op_bumps(module.announce_and_bump)
         os.register_at_fork(

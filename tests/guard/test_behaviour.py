@@ -168,8 +168,7 @@ def test_function_that_keeps_a_weight_without_saving_it():
         loss = (Scale.apply(x, weight) * weight).sum()
     with torch.no_grad():
         weight += 1
-    with pytest.raises(InplaceError):
-        loss.backward()
+    assert torch.autograd.grad(loss, x)[0].tolist() == [1] * 3
 
 
 @each_guard

@@ -1,0 +1,90 @@
+"""What the guards and ``recompute()`` share: a block that can be entered in several ways."""
+
+import abc
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .. import _torch_internals as internals
+
+ScopeT = TypeVar("ScopeT", bound="Scope")
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.started: list[tuple[Scope, Any]] = []
+
+
+_thread = _Thread()
+
+
+class Scope(abc.ABC):
+    """A context manager and a decorator, which also has ``start()`` and ``stop()``."""
+
+    _name: str
+
+    @abc.abstractmethod
+    def _begin(self) -> Any:
+        """Take effect on this thread, and return what _end() will need."""
+
+    @abc.abstractmethod
+    def _end(self, token: Any) -> None:
+        """Undo one _begin() of this thread, which need not be the latest."""
+
+    @internals.never_compiled
+    def start(self: ScopeT) -> ScopeT:
+        """Cover all that this thread saves for backward, until :meth:`stop`."""
+        _thread.started.append((self, self._begin()))
+        return self
+
+    @internals.never_compiled
+    def stop(self) -> None:
+        """Stop covering new tensors. Those already saved stay covered."""
+        if not self._stop_latest():
+            raise RuntimeError(f"{self._name}: stop() needs a start() on the same thread")
+
+    def _stop_latest(self) -> bool:
+        started = _thread.started
+        for place in range(len(started) - 1, -1, -1):
+            if started[place][0] is self:
+                self._end(started.pop(place)[1])
+                return True
+        return False
+
+    def __enter__(self: ScopeT) -> ScopeT:
+        return self.start()
+
+    @internals.never_compiled
+    def __exit__(self, *exception: Any) -> None:
+        if not self._stop_latest() and not vars(self).get("_was_reset"):
+            self.stop()
+
+    def __call__(self, function: FunctionT) -> FunctionT:
+        lazy = (
+            inspect.isgeneratorfunction,
+            inspect.iscoroutinefunction,
+            inspect.isasyncgenfunction,
+        )
+        if not callable(function) or inspect.isclass(function) or any(f(function) for f in lazy):
+            raise TypeError(
+                f"{self._name} decorates a plain function, not {function!r}. "
+                f"Use `with {self._name}():` instead."
+            )
+
+        @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return guarded  # type: ignore[return-value]
+
+
+def stop_all() -> None:
+    """Stop everything that this thread has started."""
+    while _thread.started:
+        scope = _thread.started[-1][0]
+        vars(scope)["_was_reset"] = True  # It may be inside its own ``with``.
+        scope.stop()
