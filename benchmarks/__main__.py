@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import platform
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 import safe_ops
 
-PARTS = ("ops", "steps", "guard", "growth", "memory")
+PARTS = ("ops", "steps", "guard", "growth", "memory", "recompute")
 
 
 def _part(name: str) -> Any:
@@ -23,7 +24,7 @@ def main() -> None:
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default"
     )
-    parser.add_argument("--device", default="cpu", help="for ops, steps and guard")
+    parser.add_argument("--device", default="cpu", help="for ops, steps, guard and recompute")
     parser.add_argument("--seconds", type=float, default=3.0, help="spent timing each op")
     parser.add_argument("--only", default="", help="run the rows whose label holds this text")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
@@ -38,6 +39,7 @@ def main() -> None:
         options.only,
     )
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would log each start and stop.
     torch.manual_seed(0)
     torch.set_num_threads(2)
     cpu = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, 2 threads"
@@ -60,6 +62,10 @@ def main() -> None:
         if options.plots and shares:
             label = "bytes kept for backward, as a share of stock's (less is better)"
             _part("plots").draw(shares, label, options.plots / "memory.png")
+    if "recompute" in parts:
+        points = _part("recompute").run(device, seconds, only)
+        if options.plots and points:
+            _part("plots").scatter(points, options.plots / "recompute.png")
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import allow_mutation_on_saved_tensors
 
 import safe_ops
+from safe_ops._memory.allocations import live_and_peak
 
-from .allocations import live_and_peak
 from .steps import Context, training_step
 from .timing import race, table_header, table_row
 

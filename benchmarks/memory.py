@@ -10,8 +10,8 @@ import transformers
 from torch import Tensor, nn
 
 import safe_ops
+from safe_ops._memory.allocations import live_and_peak
 
-from .allocations import live_and_peak
 from .steps import Context
 from .timing import table_header, table_row
 

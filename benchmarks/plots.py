@@ -1,4 +1,4 @@
-"""Draws ratios as grouped bars."""
+"""Draws ratios as grouped bars, and pairs of them as points."""
 
 from pathlib import Path
 
@@ -22,6 +22,27 @@ def draw(
     axes.set(xlabel=axis_label, xscale="log" if log else "linear")
     axes.margins(x=0.12)
     figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    _save(figure, path)
+
+
+def scatter(points: dict[str, dict[str, tuple[float, float]]], path: Path) -> None:
+    """Each model's time and peak under each rival, joined by a line."""
+    figure = Figure(figsize=(8, 5.5), layout="constrained")
+    axes = figure.subplots()
+    for row in points.values():
+        axes.plot(*zip(*row.values(), strict=True), color="#dddddd", linewidth=0.8, zorder=0)
+    for rival, colour in zip(next(iter(points.values())), ("#1f6fb4", "#808080"), strict=True):
+        axes.scatter(*zip(*(row[rival] for row in points.values()), strict=True), color=colour, label=rival)
+    for label, row in points.items():
+        axes.annotate(label, next(reversed(row.values())), (5, -3), textcoords="offset points", fontsize=7)
+    axes.scatter(1, 1, color="black", marker="x", label="stock")
+    axes.set(xlabel="time, as a share of stock's", ylabel="peak memory, as a share of stock's", ylim=(0, 1.05))
+    axes.margins(x=0.15)
+    axes.legend(frameon=False)
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
     print(f"\nplot: {path}")

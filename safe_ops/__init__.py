@@ -4,6 +4,7 @@ from . import _neighbours, functional, modules  # noqa: F401  Pickles look for t
 from ._guard import InplaceError, StaleParameterWarning, diagnose, protect
 from ._kernels.backends import active_backend
 from ._memory.convert import convert, revert
+from ._memory.recompute import recompute
 from ._memory.report import memory_report
 from ._patch.patching import is_patched, patch, unpatch
 from ._run import reset
@@ -21,6 +22,7 @@ __all__ = [
     "memory_report",
     "patch",
     "protect",
+    "recompute",
     "reset",
     "revert",
     "unpatch",

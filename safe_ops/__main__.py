@@ -43,7 +43,7 @@ def report() -> int:
         detail = f" with {native.load_cpu().instruction_set()}" if backend.name == "cpp" else ""
         print(f"{kind}: {backend.name}{detail} ({backend.reason}); self-check passed")
     if not failed:
-        copies = "what is overwritten" if watcher.get() else "all that is saved (no extension)"
+        copies = "what is overwritten" if watcher.get() else "what it cannot share (no extension)"
         print(f"protect() copies {copies}")
     return int(failed)
 
@@ -94,11 +94,12 @@ def _parser() -> argparse.ArgumentParser:
     runner = commands.add_parser(
         "run",
         help="run a script under the patch or a guard",
-        usage="%(prog)s [--patch] [--protect | --diagnose [--keep-going]] "
+        usage="%(prog)s [--patch] [--recompute] [--protect | --diagnose [--keep-going]] "
         "(SCRIPT | -m MODULE) [ARGS ...]",
         allow_abbrev=False,
     )
     runner.add_argument("--patch", action="store_true", help="call patch() first")
+    runner.add_argument("--recompute", action="store_true", help="run under recompute()")
     guards = runner.add_mutually_exclusive_group()
     for name in ("protect", "diagnose"):
         guards.add_argument(
@@ -132,6 +133,7 @@ def main(argv: list[str]) -> int:
         passed,
         is_module=options.is_module,
         patched=options.patch,
+        recomputes=options.recompute,
         guard=options.guard,
         keep_going=options.keep_going,
     )

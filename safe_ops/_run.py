@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Sequence
 
 from ._guard import InplaceError, diagnose, protect
+from ._memory.recompute import recompute
 from ._patch.patching import patch, unpatch
 from ._saved import blocks
 
@@ -32,6 +33,7 @@ def run(
     *,
     is_module: bool,
     patched: bool,
+    recomputes: bool,
     guard: str | None,
     keep_going: bool,
 ) -> int:
@@ -41,6 +43,8 @@ def run(
         sys.path[0] = os.path.dirname(os.path.realpath(target))
     if patched:
         patch()
+    if recomputes:
+        recompute().start()
     if guard == "protect":  # For the life of the process, so its exit handlers are covered.
         protect().start()
     diagnosis = diagnose(keep_going=keep_going)

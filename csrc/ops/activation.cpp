@@ -9,6 +9,25 @@ namespace {
 // Up to this size, writing out a broadcast addend costs less than a call from Python.
 constexpr int64_t kMostSpeltOut = 1 << 16;
 
+std::atomic<Recorder> recorder{nullptr};
+
+// The second input is the addend, or the mask of a gated formula.
+Replay replay_of(const Call& call, const Order& order) {
+  return [call, order](std::vector<at::Tensor>& inputs, bool owns_first) {
+    const Traits& traits = traits_of(call.formula);
+    const at::Tensor& x = inputs[0];
+    const at::Tensor dense = in_order(x, order);
+    const at::Tensor out =
+        owns_first || !dense.is_same(x) ? dense : empty_in_order(x, order);
+    at::Tensor other, mask;
+    if (traits.binary) other = in_order(inputs[1].expand(x.sizes()), order);
+    if (traits.gate != Gate::kNone)
+      mask = traits.sets_bit ? inputs[1].clone() : inputs[1];
+    map(call, dense, other, 1, out, mask);
+    return out;
+  };
+}
+
 struct MaskBackward final : Backward {
   Call call{};
 
@@ -60,6 +79,8 @@ bool takes(const at::Tensor& x, const Call& call, const at::Tensor& operand) {
 
 }  // namespace
 
+void set_recorder(Recorder given) { recorder = given; }
+
 at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
                         const at::Tensor& operand) {
   if (!takes(x, call, operand)) return {};
@@ -86,7 +107,7 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
 
   const Order order = order_of(x);
   at::Tensor out, mask;
-  run_kernels(x, inplace, [&] {
+  const auto kernels = [&] {
     if (record || traits.gate != Gate::kNone)
       mask = allocate({ceil_div(x.numel(), 8)}, {1}, x, at::kByte);
     at::Tensor second = operand;
@@ -97,7 +118,19 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
     const at::Tensor dense = in_order(x, order);
     out = inplace || !dense.is_same(x) ? dense : empty_in_order(x, order);
     map(call, dense, second, 1, out, mask);
-  });
+  };
+  const auto run = [&](bool is_wanted) {
+    run_kernels(x, inplace, kernels);
+    if (!is_wanted) return Made{};
+    return Made{out, replay_of(call, order),
+                std::vector<at::Tensor>(traits.gate != Gate::kNone, mask)};
+  };
+  if (const Recorder listening = recorder.load(); listening && record) {
+    const std::array<at::Tensor, 2> inputs{x, other};
+    listening({inputs.data(), size_t{1} + other.defined()}, run);
+  } else {
+    run(false);
+  }
   if (record) Backward::attach(node, out, inplace, mask, order_tensor(order));
   return out;
 }

@@ -6,6 +6,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include "../replay.h"
 #include "primitives.h"
 
 namespace safe_ops {
@@ -19,6 +20,9 @@ bool is_served(const at::Tensor& x);
 // around_write() of csrc/saved/listener.h.
 using WriteListener = void (*)(const at::Tensor&, bool, c10::function_ref<void()>);
 void set_write_listener(WriteListener listener);
+
+// And recompute() hears of their results through this.
+void set_recorder(Recorder recorder);
 
 // Runs a formula. operand is the second input of a binary one, or the flags of a gated
 // one.

@@ -209,6 +209,9 @@ void bind_autograd(py::module_& module) {
   module.def("set_write_listener", [](uintptr_t address) {
     set_write_listener(reinterpret_cast<WriteListener>(address));
   });
+  module.def("set_recorder", [](uintptr_t address) {
+    set_recorder(reinterpret_cast<Recorder>(address));
+  });
   module.def("serve", [](const std::string& device, bool served) {
     serve(c10::Device(device).type(), served);
   });

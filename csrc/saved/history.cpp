@@ -173,11 +173,6 @@ void pop_frame() {
   frames.pop_back();
 }
 
-// torch does not export this class, so only its type's name can be compared.
-bool is_python_function(const autograd::Node& node) {
-  return std::string_view(typeid(node).name()) == "N5torch8autograd6PyNodeE";
-}
-
 // A Function that has saved nothing may run after the last record has gone.
 void keep_until_backward_ends() {
   thread_local int kept_for = -1;
@@ -216,6 +211,11 @@ void after_backward(const at::RecordFunction& call, at::ObserverContext*) {
 
 }  // namespace
 
+// torch does not export this class, so only its type's name can be compared.
+bool is_python_function(const autograd::Node& node) {
+  return std::string_view(typeid(node).name()) == "N5torch8autograd6PyNodeE";
+}
+
 // Unlike no_grad, a Function switches forward-mode gradients off as well.
 bool in_function_forward() {
   const auto& state = c10::AutogradState::get_tls_state();
@@ -225,7 +225,7 @@ bool in_function_forward() {
 bool is_of_interest() { return records && !in_backward(); }
 
 void start_checking() {
-  if (backward_observer) return;
+  if (backward_observer || !records) return;
   backward_observer =
       at::addGlobalCallback(at::RecordFunctionCallback(on_backward, after_backward)
                                 .needsInputs(true)

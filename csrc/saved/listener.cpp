@@ -4,6 +4,9 @@
 #include <torch/library.h>
 
 #include "../ordinary.h"
+#include "cheap_ops.h"
+#include "contents.h"
+#include "escapes.h"
 #include "history.h"
 #include "journal.h"
 #include "lock.h"
@@ -70,6 +73,7 @@ class Scope {
   const Trust trust;
   c10::SmallVector<Target, 1> targets;
   std::vector<std::shared_ptr<Watch>> to_arm;
+  std::vector<c10::Storage> to_arm_if_known;
 
  private:
   void set_aside(Target& target, const Writer& writer);
@@ -88,6 +92,8 @@ void Scope::announce() {
   bool is_awaited = is_careful && !is_inner && history::is_of_interest();
   std::optional<Lock> lock(std::in_place);
   for (Target& target : targets) {
+    if (target.storage && target.effect != Effect::kReshapes)
+      contents::forget(target.storage);
     target.tally = Tally::find(target.tensor);
     is_awaited |= (target.tally && target.tally->is_awaited()) || target.watch();
     has_duties_ |= target.tally || target.watch();
@@ -166,13 +172,17 @@ void Scope::follow_resizes(bool are_written) {
 
 Scope::~Scope() {
   innermost = outer_;
-  if (!has_duties_ && to_arm.empty()) return;
+  if (!has_duties_ && to_arm.empty() && to_arm_if_known.empty()) return;
   const Lock lock;
   // After a Function's forward, mark_dirty() moves the version once more.
   const int bumps = bumps_after_ + history::in_function_forward();
   for (Target& target : targets)
     if (target.tally) target.tally->close(bumps);
   for (const auto& watch : to_arm) watch->arm();
+  for (const c10::Storage& storage : to_arm_if_known) {
+    if (contents::are_known(storage.unsafeGetStorageImpl()))
+      escapes::arm(storage.unsafeGetStorageImpl(), true);
+  }
   for (const auto& record : to_watch_) record->start_watching();
   try {
     if (!std::uncaught_exceptions()) follow_resizes(true);
@@ -223,11 +233,19 @@ bool writes_only_a_temporary(const Roles& roles, c10::ArrayRef<c10::IValue> argu
 // BackendSelect is below autograd, modes and subclasses, and is passed on every device.
 struct Kernel final : c10::OperatorKernel {
   Roles roles;
+  std::shared_ptr<const CheapOp> cheap;
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys,
                   torch::jit::Stack* stack) {
     keys =
         keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
+    if (contents::is_recording() && cheap)
+      return cheap->record(*stack, [&] { hear(op, keys, stack); });
+    roles.is_heard ? hear(op, keys, stack) : op.redispatchBoxed(keys, stack);
+  }
+
+  void hear(const c10::OperatorHandle& op, DispatchKeySet keys,
+            torch::jit::Stack* stack) {
     // An op that has just been defined anew may still have the old one's kernel.
     if (!users || op.schema().arguments().size() != roles.arguments)
       return op.redispatchBoxed(keys, stack);
@@ -257,9 +275,22 @@ bool before_rebinding(const at::Tensor& t, const at::Tensor& other) {
 }
 
 // Never destroyed, since the dispatcher may be gone first at exit.
-auto& registrations = *new std::map<std::string, c10::RegistrationHandleRAII>;
+auto& registrations =
+    *new std::map<std::string, std::pair<c10::RegistrationHandleRAII, Kernel*>>;
 auto& pending_mutex = *new std::mutex;
 auto& pending = *new std::vector<c10::OperatorName>;
+
+void listen_to(const c10::OperatorName& name, Roles roles) {
+  auto kernel = std::make_unique<Kernel>();
+  Kernel* kept = kernel.get();
+  kernel->roles = std::move(roles);
+  auto handle = c10::Dispatcher::singleton().registerImpl(
+      name, DispatchKey::BackendSelect,
+      c10::KernelFunction::makeFromBoxedKernel(
+          c10::BoxedKernel::makeFromFunctor(std::move(kernel))),
+      std::nullopt, nullptr, "safe_ops's listener");
+  registrations.emplace(c10::toString(name), std::pair(std::move(handle), kept));
+}
 
 int listen_to_pending(void*) {
   std::vector<c10::OperatorName> names;
@@ -272,15 +303,8 @@ int listen_to_pending(void*) {
     registrations.erase(c10::toString(name));  // It may be back with another schema.
     const auto op = dispatcher.findSchema(name);
     if (!op || op->hasKernelForDispatchKey(DispatchKey::BackendSelect)) continue;
-    auto kernel = std::make_unique<Kernel>();
-    kernel->roles = roles_of(op->schema());
-    if (!kernel->roles.is_heard) continue;
-    registrations.emplace(c10::toString(name),
-                          dispatcher.registerImpl(
-                              name, DispatchKey::BackendSelect,
-                              c10::KernelFunction::makeFromBoxedKernel(
-                                  c10::BoxedKernel::makeFromFunctor(std::move(kernel))),
-                              std::nullopt, nullptr, "safe_ops's listener"));
+    if (Roles roles = roles_of(op->schema()); roles.is_heard)
+      listen_to(name, std::move(roles));
   }
   return 0;
 }
@@ -316,6 +340,23 @@ void install() {
   listen_to_pending(nullptr);
 }
 
+void hear_cheap_ops(const std::set<std::string>& named) {
+  install();
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = dispatcher.findSchema(name);
+    auto cheap = op ? CheapOp::find(*op, named) : nullptr;
+    if (!cheap) continue;
+    if (!op->hasKernelForDispatchKey(DispatchKey::BackendSelect))
+      listen_to(name, roles_of(op->schema()));
+    if (const auto found = registrations.find(c10::toString(name));
+        found != registrations.end())
+      found->second.second->cheap = std::move(cheap);
+  }
+}
+
+bool is_inside_an_op() { return Scope::innermost; }
+
 void retain(bool careful) {
   ++users;
   if (careful) is_careful = true;
@@ -346,6 +387,11 @@ bool vouches_for(c10::StorageImpl* storage) {
     return false;
   const Lock lock;
   scope->follow_resizes(false);
+  if (contents::are_known(storage)) {
+    c10::raw::intrusive_ptr::incref(storage);
+    scope->to_arm_if_known.emplace_back(
+        c10::intrusive_ptr<c10::StorageImpl>::reclaim(storage));
+  }
   if (auto watch = Watch::find(storage)) scope->to_arm.push_back(std::move(watch));
   return true;
 }

@@ -3,6 +3,8 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <set>
+
 #include "record.h"
 
 namespace safe_ops::saved::listener {
@@ -10,6 +12,12 @@ namespace safe_ops::saved::listener {
 // Puts the listener on every such op, and on those that are defined later, for good.
 // Calling it again catches up with ops that another thread has defined.
 void install();
+
+// Also puts it on the pointwise ops and on those named, so that their recipes are
+// recorded.
+void hear_cheap_ops(const std::set<std::string>& named);
+// Whether this thread is inside an op that is being listened to.
+bool is_inside_an_op();
 
 // It passes each op straight on unless there is a record. These need the
 // lock.

@@ -86,6 +86,11 @@ class WeakMap {
     c10::raw::weak_intrusive_ptr::incref(key);
     return entries_.try_emplace(key, Weak::reclaim(key), Value{}).first->second.second;
   }
+  std::vector<Key*> keys() const {
+    std::vector<Key*> all;
+    for (const auto& entry : entries_) all.push_back(entry.first);
+    return all;
+  }
   void erase(Key* key) { entries_.erase(key); }
   void clear() {
     if (!entries_.empty()) entries_ = {};

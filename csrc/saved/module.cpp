@@ -131,6 +131,8 @@ void history::judge(const Rerun& rerun) {
       [&] { judge_rerun(rerun.backward, rerun.moment, rerun.next_node, rerun.stale); });
 }
 
+void bind_recompute(py::module_& module);
+
 }  // namespace safe_ops::saved
 
 PYBIND11_MODULE(safe_ops_saved, module) {
@@ -159,15 +161,11 @@ PYBIND11_MODULE(safe_ops_saved, module) {
   module.def("intercept", [](py::handle method, bool bumps) {
     escapes::intercept(method.ptr(), bumps);
   });
-#ifdef SAFE_OPS_STORAGE_CALLBACK
-  module.attr("hears_every_pointer") = true;
-#else
-  module.attr("hears_every_pointer") = false;
-#endif
   module.def("before_fork", Lock::take);
   module.def("after_fork_in_parent", Lock::give_back);
   module.def("after_fork_in_child", Lock::renew);
 
+  bind_recompute(module);
   module.def("now", now);
   module.def("last_op", listener::last_op);
   module.def("watch", [](const at::Tensor& t, const std::shared_ptr<Ledger>& ledger,

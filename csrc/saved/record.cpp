@@ -28,14 +28,14 @@ Record::Record(const at::Tensor& t, std::shared_ptr<Ledger> ledger, Purpose purp
     is_leaf = false;
   }
   is_parameter = is_leaf && base.requires_grad();
-  if (purpose == Purpose::kKeep) kept_ = t.storage();
+  if (purpose == Purpose::kKeep || purpose == Purpose::kSource) kept_ = t.storage();
   const Lock lock;
   tally_ = Tally::of(t);
   gaps_ = tally_->gaps();
   bump_ = tally_->next_bump();
   version_ = tally_->counter.current_version();
   listener::retain(ledger_->is_careful);
-  history::count_record(+1);
+  if (purpose != Purpose::kSource) history::count_record(+1);
 }
 
 Record::~Record() {
@@ -44,7 +44,7 @@ Record::~Record() {
   since_.reset();
   watch_.reset();
   tally_.reset();
-  history::count_record(-1);
+  if (purpose_ != Purpose::kSource) history::count_record(-1);
   listener::release();
 }
 
@@ -80,7 +80,7 @@ at::Tensor Record::untouched() {
 
 at::Tensor Record::copy() {
   const Lock lock;
-  history::note_unpack(saved_at);
+  if (purpose_ != Purpose::kSource) history::note_unpack(saved_at);
   if (copy_) return copy_.for_this_stream();
   return slot_ >= 0 ? watch_->rebuild(*this) : at::Tensor();
 }

@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "../ordinary.h"
+#include "contents.h"
 #include "escapes.h"
 #include "history.h"
 #include "lock.h"
@@ -77,6 +78,7 @@ bool Watch::can_watch(const c10::Storage& storage) {
   const Lock lock;
   const auto found = watches.find(storage.unsafeGetStorageImpl());
   return (found != watches.end() && found->second->is_armed_) ||
+         contents::are_known(storage.unsafeGetStorageImpl()) ||
          escapes::can_be_seen(storage.unsafeGetStorageImpl());
 }
 
@@ -143,11 +145,25 @@ std::shared_ptr<Record> Watch::take_back(const at::Tensor& t) {
 }
 
 void Watch::arm() {
-  if (!records_.empty() && !is_sealed_) is_armed_ = escapes::arm(storage(), is_armed_);
+  if (!records_.empty() && !is_sealed_)
+    is_armed_ = escapes::arm(storage(), is_armed_ || contents::are_known(storage()));
 }
 
 void Watch::disarm() {
-  if (std::exchange(is_armed_, false)) escapes::disarm(storage());
+  if (std::exchange(is_armed_, false) && !contents::are_known(storage()))
+    escapes::disarm(storage());
+}
+
+void Watch::copy_sources() {
+  const Unobserved unobserved;
+  for (Record* record : std::vector(records_)) {
+    if (record->purpose_ != Purpose::kSource || record->loss() != Loss::kNone) continue;
+    const at::Tensor patched = rebuild(*record);
+    if (record->slot_ < 0) continue;
+    record->copy_ =
+        Kept(patched.defined() ? patched : copy_of(record->region, storage()));
+    drop(*record);
+  }
 }
 
 void Watch::let_go_if_freed() {
@@ -159,6 +175,11 @@ void Watch::let_go_if_freed() {
 }
 
 void Watch::before_escape(c10::StorageImpl* storage) {
+  {
+    const Lock lock;
+    contents::forget(storage);
+    if (!find(storage)) return;
+  }
   const Writer writer = find_writer();
   const Lock lock;
   const auto watch = find(storage);

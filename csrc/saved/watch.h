@@ -41,6 +41,9 @@ class Watch : public std::enable_shared_from_this<Watch> {
   // Sets the storage's callback, which is cleared each time that it has run.
   void arm();
   void disarm();
+  bool is_armed() const { return is_armed_; }
+  // The storage is about to be freed, and recompute() cannot wait for a refill.
+  void copy_sources();
 
   bool has_patches_for(const Record& record) const {
     return patched_at_ > record.saved_at;

@@ -2,10 +2,11 @@
 
 from .cache import build_into, cache_folders, find, forget_failures, obtain
 from .loading import load_module, open_library
-from .recipes import cpu_recipe, cuda_recipe, nvrtc_recipe, saved_recipe
+from .recipes import HAS_STORAGE_CALLBACK, cpu_recipe, cuda_recipe, nvrtc_recipe, saved_recipe
 from .tools import BuildError, Unsupported
 
 __all__ = [
+    "HAS_STORAGE_CALLBACK",
     "BuildError",
     "Unsupported",
     "build_into",

@@ -16,6 +16,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the sources inside the package; a checkout has them beside it.
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 TORCH = Path(torch.__file__).parent
+HAS_STORAGE_CALLBACK = torch.__version__ >= "2.13.0.dev0"  # It brought set_materializer.
 
 # No -march=native and no fast-math: the binary must suit any processor of its family,
 # and keep NaN. Nothing here reads the floating-point flags, though.
@@ -93,13 +94,13 @@ _FROM_PYTHON = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else
 
 def saved_recipe() -> Recipe:
     """The guards' watch on saved tensors. It is built apart, as only they need it."""
-    core = "listener", "watch", "record", "history"
+    core = "listener", "watch", "record", "history", "cheap_ops", "dropped"
     flags = [*_torch_flags(), *_SHARED]
-    if torch.__version__ >= "2.13.0.dev0":  # The release that brought set_materializer.
+    if HAS_STORAGE_CALLBACK:
         flags.append("-DSAFE_OPS_STORAGE_CALLBACK")
     units = tuple(
         Unit(tuple(f"saved/{name}.cpp" for name in part), tuple(flags), True)
-        for part in (("module", "escapes", "journal"), core)
+        for part in (("module", "escapes", "journal", "contents", "recompute"), core)
     )
     return Recipe("saved", ("saved",), units, (*_TORCH_LIBRARIES, *_FROM_PYTHON))
 

@@ -170,7 +170,7 @@ class Guard(Scope):
 
     def _begin(self) -> tuple[stack.Block, Any]:
         self._policy.prepare()  # This can fail, so it comes before anything is changed.
-        return stack.start(self._policy), self._policy.enter()
+        return stack.start(stack.Block(self._policy)), self._policy.enter()
 
     def _end(self, token: tuple[stack.Block, Any]) -> None:
         stack.stop(token[0])

@@ -1,1 +1,1 @@
-"""``convert()`` and ``memory_report()``."""
+"""``convert()``, ``recompute()`` and ``memory_report()``."""

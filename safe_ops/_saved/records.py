@@ -99,7 +99,7 @@ class Snapshot:
     def __del__(self) -> None:
         if getattr(self, "_checksum", None) is not None:
             self._copy = self._checksum = None  # type: ignore[assignment]
-            sharing.release(self._alias)
+            sharing.release(self.storage, self._alias.untyped_storage())
 
     def live(self) -> Tensor:
         return self._alias

@@ -50,47 +50,59 @@ def stop_sharing(subject: Tensor | torch.UntypedStorage) -> None:
         subject.untyped_storage().data_ptr()
 
 
+def before_each_call(cls: type, name: str, first: Callable[[Any], None]) -> None:
+    """Wrap a method for good."""
+    method = getattr(cls, name)
+
+    @functools.wraps(method)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.suppress(RuntimeError):  # It may have no memory of its own.
+            first(self)
+        return method(self, *args, **kwargs)
+
+    setattr(cls, name, internals.never_compiled(wrapper))
+
+
 @functools.cache
 def _guard_resizes() -> None:
     """From torch 2.13, a storage that is resized while it is shared fails on every later write."""
-
-    def guarded(resize: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(resize)
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            with contextlib.suppress(RuntimeError):  # It may have no memory of its own.
-                stop_sharing(self)
-            return resize(self, *args, **kwargs)
-
-        return internals.never_compiled(method)
-
     for cls, name in (
         (Tensor, "resize_"),
         (Tensor, "resize_as_"),
         (torch.UntypedStorage, "resize_"),
     ):
-        setattr(cls, name, guarded(getattr(cls, name)))
+        before_each_call(cls, name, stop_sharing)
 
 
-def lazy_copy(tensor: Tensor, base: Tensor) -> Tensor | None:
-    """A copy of a strided tensor that shares its memory, if that is safe and worth it."""
-    if tensor.nbytes < FEWEST_BYTES or not _may_share(tensor, base):
-        return None
-    _guard_resizes()
-    try:
-        copy = internals.copy_on_write(tensor.detach())
-    except RuntimeError:  # Pinned memory, or another allocator's.
-        return None
-    _copies[internals.storage_id(tensor)] += 1
+def share(tensor: Tensor) -> Tensor | None:
+    """A copy that shares the memory. Whoever lets go of it must then call release()."""
+    copy = copy_on_write(tensor)
+    if copy is not None:
+        _copies[internals.storage_id(tensor)] += 1
     return copy
 
 
-def release(original: Tensor) -> None:
+def copy_on_write(tensor: Tensor) -> Tensor | None:
+    """Even once the copy has gone, the next request to write the original will show."""
+    _guard_resizes()
+    try:
+        return internals.copy_on_write(tensor.detach())
+    except RuntimeError:  # Pinned memory, or another allocator's.
+        return None
+
+
+def lazy_copy(tensor: Tensor, base: Tensor) -> Tensor | None:
+    """The same for a tensor of unknown past, if that is safe and worth it."""
+    return share(tensor) if tensor.nbytes >= FEWEST_BYTES and _may_share(tensor, base) else None
+
+
+def release(key: int, original: torch.UntypedStorage | None) -> None:
     """A copy has gone. After the last, the storage is made ordinary again, at no cost."""
-    key = internals.storage_id(original)
     _copies[key] -= 1
     if _copies[key] <= 0:
         del _copies[key]
-        stop_sharing(original)
+        if original is not None:
+            stop_sharing(original)
 
 
 def checksum(tensor: Tensor) -> Tensor:

@@ -2,9 +2,11 @@
 
 Only the innermost hooks run. So where a guard and foreign hooks, such as checkpoint's,
 meet in either order, one pair is pushed that runs both. Either may end first: its pair is
-then taken out from under the others, and those are put together again.
+then taken out from under the others, and those are put together again. recompute() stands in
+front of a guard, and leaves everything to foreign hooks.
 """
 
+import functools
 import inspect
 import threading
 import types
@@ -32,18 +34,30 @@ class Keeper(Protocol):
         """One of our in-place ops is about to overwrite this. Say whether it may."""
 
 
+class Dropper(Protocol):
+    """What recompute() does with saved tensors. It has the first choice of each."""
+
+    def hooks_over(self, inner: Hooks | None) -> Hooks:
+        """A new pair that leaves what it cannot rebuild to a guard's pair, if there is one."""
+
+    def spare(self, packed: Any) -> bool:
+        """Say whether this is its own, and if so let it be overwritten."""
+
+
 @dataclass(slots=True, eq=False)
 class Block:
-    """One start() of a guard."""
+    """One start() of a guard, or of recompute()."""
 
-    keeper: Keeper
+    keeper: Keeper | None = None
+    dropper: Dropper | None = None
     unpack: Any = None  # Of its pair, while that is a plain one.
 
 
 @dataclass(slots=True)
 class _Entry:
     pushed: Block | Hooks
-    keeper: Keeper
+    keeper: Keeper | None
+    dropper: Dropper | None
     foreign: Hooks | None
     on_end: Callable[[], None] | None
 
@@ -64,23 +78,41 @@ def _entry(hooks: Hooks | None) -> _Entry | None:
 def _push(pushed: Block | Hooks) -> None:
     top = internals.top_hooks()
     below = _entry(top)
+    keeper, dropper = (below.keeper, below.dropper) if below else (None, None)
     foreign: Hooks | None
     if isinstance(pushed, Block):
-        keeper, foreign = pushed.keeper, below.foreign if below else top
+        keeper, dropper = pushed.keeper or keeper, pushed.dropper or dropper
+        foreign = below.foreign if below else top
     elif below is None or _entry(pushed):
         return internals.push_hooks(*pushed)
     else:
-        keeper, foreign = below.keeper, pushed
-    (pack, unpack), on_end = keeper.hooks_over(foreign) if foreign else (keeper.hooks(), None)
-    unpack.safe_ops_entry = id(unpack), _Entry(pushed, keeper, foreign, on_end)  # type: ignore
-    if foreign is None:
-        pack, unpack = keeper.quickened(pack, unpack)
-    elif inspect.isfunction(foreign[0]):
-        # checkpoint marks its hook with attributes, and later reads them off the stack.
-        pack.__dict__ = foreign[0].__dict__
+        foreign = pushed
+    entry = _Entry(pushed, keeper, dropper, foreign, None)
+    pack, unpack = _over_foreign(entry, foreign) if foreign else _plain(entry)
     if isinstance(pushed, Block):
         pushed.unpack = None if foreign else unpack
     internals.push_hooks(pack, unpack)
+
+
+def _marked(hooks: Hooks, entry: _Entry) -> Hooks:
+    hooks[1].safe_ops_entry = id(hooks[1]), entry  # type: ignore[attr-defined]
+    return hooks
+
+
+def _plain(entry: _Entry) -> Hooks:
+    keeper, dropper = entry.keeper, entry.dropper
+    hooks: Any = keeper and keeper.quickened(*_marked(keeper.hooks(), entry))
+    return _marked(dropper.hooks_over(hooks), entry) if dropper else hooks
+
+
+def _over_foreign(entry: _Entry, foreign: Hooks) -> Hooks:
+    if entry.keeper is None:
+        return _marked((foreign[0], functools.partial(foreign[1])), entry)
+    hooks, entry.on_end = entry.keeper.hooks_over(foreign)
+    if inspect.isfunction(foreign[0]):
+        # checkpoint marks its hook with attributes, and later reads them off the stack.
+        hooks[0].__dict__ = foreign[0].__dict__
+    return _marked(hooks, entry)
 
 
 def _pop() -> Block | Hooks | None:
@@ -138,8 +170,7 @@ def _enable() -> None:
 _SHARED = internals.HookStack(_push_foreign, _pop_foreign, _disable, _enable)
 
 
-def start(keeper: Keeper) -> Block:
-    block = Block(keeper)
+def start(block: Block) -> Block:
     _push(block)
     _blocks.add(block)
     internals.route_hook_stack(_SHARED)
@@ -169,6 +200,8 @@ def keeper() -> Keeper | None:
 
 
 def claim(slot: Any) -> bool:
-    """Say whether a guard hooked this slot, and so sees to the copy itself."""
+    """Say whether hooks of ours hold this slot, and so see to the copy."""
     entry = _entry((slot.unpack_hook, slot.unpack_hook))
-    return entry is not None and entry.keeper.spare(slot.data, entry.foreign is not None)
+    if entry and entry.dropper and entry.dropper.spare(slot.data):
+        return True
+    return bool(entry and entry.keeper and entry.keeper.spare(slot.data, entry.foreign is not None))

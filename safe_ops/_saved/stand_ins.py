@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import _torch_internals as internals
 from .._kernels import layout
+from .records import storage_of
 
 
 def _stand_in(tensor: Tensor) -> Callable[[], Tensor]:
@@ -17,20 +18,30 @@ def _stand_in(tensor: Tensor) -> Callable[[], Tensor]:
     return lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
-def _checked(tensor: Tensor) -> Callable[[], Tensor]:
-    """Keep a tensor with the version check that hooks would otherwise switch off."""
-    tensor, version = tensor.detach(), internals.version_of(tensor)
+class Checked:
+    """Keeps a tensor as stock does, with the version check that hooks switch off."""
 
-    def restore() -> Tensor:
-        if internals.version_of(tensor) != version:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = (
+            tensor if internals.base_of(tensor) is tensor and tensor.is_leaf else tensor.detach()
+        )
+        self._version, self.storage = internals.version_of(tensor), storage_of(tensor)
+
+    def __call__(self) -> Tensor:
+        if (version := internals.version_of(self._tensor)) != self._version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by "
-                f"an inplace operation: a frozen layer's tensor of shape {list(tensor.shape)} "
-                f"is at version {internals.version_of(tensor)}; expected version {version} instead."
+                f"an inplace operation: [{self._tensor.type()}] is at version {version}; expected "
+                f"version {self._version} instead. Hint: safe_ops.diagnose() finds the line."
             )
-        return tensor
+        return self._tensor
 
-    return restore
+    def storages(self) -> list[tuple[int, int]]:
+        return [(self.storage, self._tensor.untyped_storage().nbytes())] if self.storage else []
+
+    def spare(self) -> None:
+        self._tensor = self().detach().clone()
+        self._version, self.storage = 0, storage_of(self._tensor)
 
 
 @internals.never_compiled
@@ -47,7 +58,7 @@ def run_without(op: Callable[[], Tensor], input: Tensor) -> Tensor:
         if is_running and (tensor.requires_grad or id(tensor) == identity):
             return _stand_in(tensor)
         if outer is None:
-            return _checked(tensor)
+            return Checked(tensor)
         packed = outer[0](tensor)
         return lambda: outer[1](packed)
 

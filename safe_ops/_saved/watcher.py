@@ -33,7 +33,7 @@ def load() -> Any:
             after_in_parent=module.after_fork_in_parent,
             after_in_child=module.after_fork_in_child,
         )
-        if not module.hears_every_pointer:
+        if not _build.HAS_STORAGE_CALLBACK:
             for method in internals.pointer_methods():
                 module.intercept(method, False)
             module.intercept(internals.version_bumper(), True)
@@ -48,7 +48,8 @@ def _load_or_warn() -> Any:
         if backends.forced() == "cpp":
             raise RuntimeError(f"SAFE_OPS_BACKEND=cpp cannot run the guards: {error}") from error
         warnings.warn(
-            f"safe_ops's guards will copy every saved tensor, because {error}.",
+            "safe_ops's guards will copy every saved tensor that they cannot share, and "
+            f"recompute() will be slower, because {error}.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -22,6 +22,15 @@ def _written_arguments(op: Any) -> list[tuple[int, str]]:
     ]
 
 
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    written = []
+    for place, name in _written_arguments(op):
+        value = args[place] if place < len(args) else kwargs.get(name)
+        values = value if isinstance(value, list | tuple) else [value]
+        written += [tensor for tensor in values if isinstance(tensor, Tensor)]
+    return written
+
+
 class _Write(NamedTuple):
     culprit: Culprit
     alias: Tensor
@@ -124,9 +133,5 @@ class WriteMode(internals.DispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        written = []
-        for place, name in _written_arguments(func):
-            value = args[place] if place < len(args) else kwargs.get(name)
-            values = value if isinstance(value, list | tuple) else [value]
-            written += [tensor for tensor in values if isinstance(tensor, Tensor)]
+        written = written_by(func, args, kwargs)
         return self._log.run(func, written, args, kwargs) if written else func(*args, **kwargs)

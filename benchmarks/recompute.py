@@ -1,0 +1,102 @@
+"""``recompute()`` beside gradient checkpointing: peak memory against time."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import safe_ops
+from safe_ops._memory.allocations import live_and_peak
+
+from .models import TASKS, Task
+from .steps import Context
+from .timing import Work, race, table_header, table_row
+
+
+@contextlib.contextmanager
+def _checkpointed(task: Task) -> Iterator[None]:
+    def forward(block: nn.Module, *args: object, **kwargs: object) -> object:
+        # DenseNet passes a list that it goes on appending to.
+        fixed = [list(value) if isinstance(value, list) else value for value in args]
+        return checkpoint(type(block).forward, block, *fixed, use_reentrant=False, **kwargs)
+
+    for block in task.blocks:
+        block.forward = functools.partial(forward, block)
+    yield
+    for block in task.blocks:
+        del block.forward
+
+
+@contextlib.contextmanager
+def _converted(task: Task, context: Context) -> Iterator[None]:
+    safe_ops.convert(task.model)
+    with context():
+        yield
+    safe_ops.revert(task.model)
+
+
+def _step(task: Task, context: Context) -> Work:
+    def step() -> None:
+        with context():
+            task.loss().backward()
+
+    return step
+
+
+def _against(share: float, target: float | None) -> str:
+    return f"{share:.2f}" + (f" ({target}{' MISSED' * (share > target)})" if target else "")
+
+
+def _host_time(device: str, seconds: float) -> None:
+    """On tensors this small, all the time is the host's."""
+    layers = [m for _ in range(32) for m in (nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU())]
+    model, x = nn.Sequential(*layers).to(device), torch.randn(2, 8, device=device)
+    task = Task(model, lambda: model(x).sum(), [])
+    times = race({"stock": _step(task, contextlib.nullcontext), "ours": _step(task, safe_ops.recompute)}, seconds)
+    table_header("host time for each op, forward plus backward", "stock, µs", "recompute(), µs", "ratio")
+    each = [times[name] / len(layers) * 1e6 for name in ("stock", "ours")]
+    table_row("Linear, LayerNorm and GELU on 2x8", *each, each[1] / each[0])
+
+
+def run(device: str, seconds: float, only: str) -> dict[str, dict[str, tuple[float, float]]]:
+    """Print the tables, and return each way's shares of stock's time and peak, by model."""
+    _host_time(device, seconds)
+    table_header(
+        "model",
+        "stock's peak, MB",
+        "recompute(): peak (target)",
+        "time (target)",
+        "checkpointing: peak",
+        "time",
+        "convert(): peak",
+        "both: peak",
+    )
+    points = {}
+    for label, (make, peak_target, time_target) in TASKS.items():
+        if only not in label:
+            continue
+        task = make(device)
+        steps = {
+            "stock": _step(task, contextlib.nullcontext),
+            "recompute()": _step(task, safe_ops.recompute),
+            "checkpointing": _step(task, functools.partial(_checkpointed, task)),
+        }
+        # After these steps the weights have gradients, which the peaks therefore leave out.
+        times = race(steps, 3 * seconds)
+        for name, context in (("convert()", contextlib.nullcontext), ("both", safe_ops.recompute)):
+            steps[name] = _step(task, functools.partial(_converted, task, context))
+        peaks = {name: live_and_peak(step, device)[1] for name, step in steps.items()}
+        ours, theirs = ((times[n] / times["stock"], peaks[n] / peaks["stock"]) for n in ("recompute()", "checkpointing"))
+        table_row(
+            label,
+            f"{peaks['stock'] / 1e6:.0f}",
+            _against(ours[1], peak_target),
+            _against(ours[0], time_target),
+            *theirs[::-1],
+            *(peaks[name] / peaks["stock"] for name in ("convert()", "both")),
+        )
+        points[label] = {"recompute()": ours, "checkpointing": theirs}
+    return points

@@ -1,0 +1,164 @@
+#include "cheap_ops.h"
+
+#include <ATen/ScalarOps.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/equal.h>
+#include <ATen/ops/native_batch_norm.h>
+#include <ATen/ops/ones_like.h>
+
+#include "contents.h"
+#include "lock.h"
+
+namespace safe_ops::saved {
+namespace {
+
+using torch::jit::Stack;
+
+// A call's arguments, with no tensor among them.
+class Arguments {
+ public:
+  // Moves each tensor to inputs. A Python number that stands as one is kept by value.
+  Arguments(c10::ArrayRef<c10::IValue> values, std::vector<at::Tensor>& inputs) {
+    for (const c10::IValue& value : values) {
+      if (value.isTensorList()) {
+        for (const c10::IValue& item : value.toListRef())
+          inputs.push_back(item.toTensor());
+        slots_.push_back({Role::kList, int64_t(value.toListRef().size())});
+      } else if (!value.isTensor() || !value.toTensor().defined()) {
+        slots_.push_back({Role::kConstant, value});
+      } else if (value.toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
+        const Unobserved unobserved;
+        slots_.push_back({Role::kNumber, value.toTensor().item()});
+      } else {
+        inputs.push_back(value.toTensor());
+        slots_.push_back({Role::kTensor, {}});
+      }
+    }
+  }
+
+  at::Tensor call(const c10::OperatorHandle& op,
+                  const std::vector<at::Tensor>& inputs) const {
+    Stack stack;
+    auto next = inputs.begin();
+    for (const auto& [role, value] : slots_) {
+      if (role == Role::kConstant) stack.push_back(value);
+      if (role == Role::kNumber)
+        stack.emplace_back(at::native::wrapped_scalar_tensor(value.toScalar()));
+      if (role == Role::kTensor) stack.emplace_back(*next++);
+      if (role != Role::kList) continue;
+      stack.emplace_back(std::vector<at::Tensor>(next, next + value.toInt()));
+      next += value.toInt();
+    }
+    op.callBoxed(stack);
+    return stack[0].toTensor();
+  }
+
+ private:
+  enum class Role { kConstant, kNumber, kTensor, kList };
+  std::vector<std::pair<Role, c10::IValue>> slots_;
+};
+
+// Batch norm from the statistics that it saved, in one pass and not three. As a frozen
+// norm of unit variance, the CPU's kernel does the very same arithmetic. The inputs end
+// with the mean and the inverse deviation.
+at::Tensor normalise(std::vector<at::Tensor>& inputs, bool) {
+  const at::Tensor &weight = inputs[1], &bias = inputs[2], &mean = inputs[3];
+  return std::get<0>(at::native_batch_norm(inputs[0], inputs[4].mul(weight), bias, mean,
+                                           at::ones_like(mean), false, 0, 0));
+}
+
+// That rests on a detail of torch's, so it is checked on the first call of each kind.
+bool normalises_alike(std::vector<at::Tensor> inputs, const Stack& results) {
+  const at::Tensor& x = inputs[0];
+  if (!x.is_cpu() || inputs.size() != 3 || inputs[1].itemsize() < 4 ||
+      x.numel() < 1024 || !x.is_contiguous(x.suggest_memory_format()) ||
+      !inputs[1].is_contiguous() || !inputs[2].is_contiguous())
+    return false;
+  const at::Tensor& out = results[results.size() - 3].toTensor();
+  thread_local std::map<std::tuple<at::ScalarType, int64_t, bool>, int> agreed;
+  int& count = agreed[{x.scalar_type(), x.dim(), x.is_contiguous()}];
+  if (count < 0 || count >= 3) return count > 0;
+  const Unobserved unobserved;
+  inputs.push_back(results[results.size() - 2].toTensor());
+  inputs.push_back(results.back().toTensor());
+  count = at::equal(normalise(inputs, false), out) ? count + 1 : -1;
+  return count > 0;
+}
+
+// `to` has no call of its own at this level. It shows as a copy into fresh memory.
+void record_cast(const Stack& stack, c10::function_ref<void()> run) {
+  const at::Tensor &to = stack.end()[-3].toTensor(), from = stack.end()[-2].toTensor();
+  if (to.scalar_type() == from.scalar_type() || to.device() != from.device() ||
+      to.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() || !storage_of(to) ||
+      to.storage().use_count() != 1)
+    return run();
+  contents::record(from, [&, out = to](bool wanted) {
+    run();
+    if (!wanted || !Record::can_watch(out)) return Made{};
+    return Made{out, [region = Region::of(out)](std::vector<at::Tensor>& inputs, bool) {
+                  const auto options = inputs[0].options().dtype(region.type);
+                  return at::empty_strided(region.sizes, region.strides, options)
+                      .copy_(inputs[0]);
+                }};
+  });
+}
+
+}  // namespace
+
+std::shared_ptr<const CheapOp> CheapOp::find(const c10::OperatorHandle& op,
+                                             const std::set<std::string>& named) {
+  c10::OperatorName name = op.operator_name();
+  const auto made = [&](Kind kind, const c10::OperatorHandle& functional) {
+    return std::make_shared<const CheapOp>(CheapOp{kind, op, functional});
+  };
+  if (!name.name.starts_with("aten::")) return nullptr;
+  if (name.name == "aten::copy_")
+    return name.overload_name.empty() ? made(Kind::kCast, op) : nullptr;
+  if (name.name.ends_with("_") && !name.name.ends_with("__")) name.name.pop_back();
+  const auto functional = c10::Dispatcher::singleton().findSchema(name);
+  if (!functional ||
+      !(functional->hasTag(at::Tag::pointwise) || named.contains(name.name)) ||
+      functional->hasTag(at::Tag::nondeterministic_seeded))
+    return nullptr;
+  const c10::FunctionSchema& schema = functional->schema();
+  if (schema.is_mutable() || schema.returns().empty() ||
+      schema.returns()[0].alias_info() ||
+      schema.returns()[0].type() != c10::TensorType::get() ||
+      !std::ranges::equal(schema.arguments(), op.schema().arguments(), {},
+                          &c10::Argument::name, &c10::Argument::name))
+    return nullptr;
+  return made(name.name.ends_with("_batch_norm") ? Kind::kBatchNorm
+              : name.name == "aten::clone"       ? Kind::kClone
+                                                 : Kind::kPlain,
+              *functional);
+}
+
+void CheapOp::record(Stack& stack, c10::function_ref<void()> run) const {
+  if (kind == Kind::kCast) return record_cast(stack, run);
+  const auto given = torch::jit::last(stack, op.schema().arguments().size());
+  const size_t first = stack.size() - given.size();
+  const bool trains = kind == Kind::kBatchNorm && given[5].toBool();
+  Stack without_statistics;  // They must not be updated twice, and are not read.
+  if (trains) {
+    without_statistics = given.vec();
+    without_statistics[3] = without_statistics[4] = c10::IValue();
+  }
+  std::vector<at::Tensor> inputs;
+  Arguments arguments(trains ? without_statistics : given, inputs);
+  contents::record(inputs, [&](bool wanted) {
+    run();
+    if (!wanted || inputs.empty()) return Made{};
+    const at::Tensor& out = stack[first].toTensor();
+    if (trains && stack.size() == first + 3 && normalises_alike(inputs, stack))
+      return Made{
+          out, normalise, {stack[first + 1].toTensor(), stack[first + 2].toTensor()}};
+    Replay replay = [op = op, functional = functional,
+                     arguments = std::move(arguments)](std::vector<at::Tensor>& tensors,
+                                                       bool owns_first) {
+      return arguments.call(owns_first ? op : functional, tensors);
+    };
+    return Made{out, std::move(replay), {}, kind == Kind::kClone};
+  });
+}
+
+}  // namespace safe_ops::saved

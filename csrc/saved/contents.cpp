@@ -1,0 +1,136 @@
+#include "contents.h"
+
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "escapes.h"
+#include "listener.h"
+#include "lock.h"
+#include "watch.h"
+
+namespace safe_ops::saved {
+namespace {
+
+// A longer chain of ops would cost too much to replay, so it is not remembered.
+constexpr int kMostDepth = 24;
+
+auto& known = *new WeakMap<c10::StorageImpl, std::shared_ptr<Contents>>;
+int64_t blocks_anywhere = 0;
+thread_local int blocks = 0;
+thread_local bool is_in_op = false;
+
+// A frozen parameter requires no gradient, and shows only by its class.
+bool is_weight(const at::Tensor& t) {
+  const at::TensorBase& base = t.is_view() ? t._base() : t;
+  if (base.grad_fn()) return false;
+  PyObject* object = base.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
+  return base.requires_grad() ||
+         (object &&
+          PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(ParameterClass)));
+}
+
+bool add_operands(at::TensorList tensors, Recipe& recipe) {
+  for (const at::Tensor& t : tensors) {
+    recipe.operands.push_back({contents::of(t), {}});
+    if (!recipe.operands.back().contents) return false;
+    recipe.moved += (recipe.operands.back().region = Region::of(t)).bytes;
+  }
+  return true;
+}
+
+}  // namespace
+
+Contents::Contents(const at::Tensor& t)
+    : weak(t.storage().getWeakStorageImpl()),
+      counter(t.unsafeGetTensorImpl()->version_counter()),
+      bytes(int64_t(t.storage().nbytes())) {}
+
+c10::Storage Contents::storage() const {
+  c10::Storage storage(weak.lock());
+  return is_current && storage && int64_t(storage.nbytes()) == bytes ? storage
+                                                                     : c10::Storage();
+}
+
+void contents::start() {
+  const Lock lock;
+  ++blocks, ++blocks_anywhere;
+  listener::retain(false);
+}
+
+void contents::stop() {
+  const Lock lock;
+  --blocks;
+  listener::release();
+  if (--blocks_anywhere) return;
+  for (c10::StorageImpl* storage : known.keys()) forget(storage);
+}
+
+bool contents::is_recording() {
+  return blocks && !is_in_op && c10::GradMode::is_enabled() &&
+         !Unobserved::is_active() && !listener::is_inside_an_op() &&
+         torch::autograd::get_current_graph_task_id() < 0;
+}
+
+std::optional<c10::Stream> contents::stream_of(const at::Tensor& t) {
+  if (t.is_cpu()) return {};
+  return c10::impl::VirtualGuardImpl(t.device().type()).getStream(t.device());
+}
+
+bool contents::are_known(c10::StorageImpl* storage) { return known.find(storage); }
+
+void contents::forget(c10::StorageImpl* storage) {
+  const auto* found = known.find(storage);
+  if (!found) return;
+  const std::shared_ptr<Contents> ended = *found;
+  ended->is_current = false;
+  known.erase(storage);
+  const auto watch = Watch::find(storage);
+  if (!(watch && watch->is_armed()) && !ended->weak.expired()) escapes::disarm(storage);
+}
+
+std::shared_ptr<Contents> contents::of(const at::Tensor& t) {
+  if (!blocks_anywhere || !Record::can_watch(t) || !t.storage().nbytes())
+    return nullptr;
+  c10::StorageImpl* storage = storage_of(t);
+  if (const auto* found = known.find(storage); found && (*found)->storage())
+    return *found;
+  forget(storage);
+  const auto made = known[storage] = std::make_shared<Contents>(t);
+  made->is_kept = is_weight(t);
+  escapes::arm(storage, true);
+  return made;
+}
+
+void contents::record(at::TensorList inputs, c10::function_ref<Made(bool)> run) {
+  if (!is_recording()) return void(run(false));
+  auto recipe = std::make_unique<Recipe>();
+  bool can_replay = false;
+  {
+    const Lock lock;
+    can_replay = add_operands(inputs, *recipe);
+  }
+  is_in_op = true;
+  const std::shared_ptr<void> leave(nullptr, [](void*) { is_in_op = false; });
+  Made made = run(can_replay);
+  const Lock lock;
+  if (!made.replay || !storage_of(made.out) || are_known(storage_of(made.out)) ||
+      !add_operands(made.extras, *recipe))
+    return;
+  int depth = 0;
+  for (const Operand& operand : recipe->operands)
+    depth = std::max(depth, operand.contents->depth);
+  const auto result = of(made.out);
+  if (!result || depth >= kMostDepth || !made.out.is_non_overlapping_and_dense() ||
+      int64_t(made.out.nbytes()) != result->bytes)
+    return;
+  recipe->replay = std::move(made.replay);
+  recipe->result = Region::of(made.out);
+  recipe->stream = stream_of(made.out);
+  recipe->is_copy = made.is_copy && recipe->operands[0].region == recipe->result &&
+                    recipe->operands[0].contents->bytes == result->bytes;
+  recipe->moved = recipe->is_copy ? 0 : recipe->moved + result->bytes;
+  result->depth = depth + 1;
+  result->recipe = std::move(recipe);
+}
+
+}  // namespace safe_ops::saved

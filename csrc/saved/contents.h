@@ -1,0 +1,67 @@
+// What each storage holds while recompute() records, and the recipe that made it.
+//
+// A recipe keeps no memory alive. A storage's contents end at the first write to it, or
+// when a writable pointer to it is handed out.
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include "../replay.h"
+#include "record.h"
+
+namespace safe_ops::saved {
+
+struct Contents;
+
+struct Operand {
+  std::shared_ptr<Contents> contents;
+  Region region;
+};
+
+struct Recipe {
+  Replay replay;
+  std::vector<Operand> operands;
+  Region result;
+  std::optional<c10::Stream> stream;
+  int64_t moved = 0;  // The bytes that a replay reads and writes.
+  bool is_copy = false;
+};
+
+// All of it needs the lock.
+struct Contents {
+  explicit Contents(const at::Tensor& t);
+  // Null once the storage has died, or holds something else.
+  c10::Storage storage() const;
+
+  const c10::weak_intrusive_ptr<c10::StorageImpl> weak;
+  const c10::VariableVersion counter;
+  const int64_t bytes;
+  bool is_current = true;
+  bool is_kept = false;     // By a saved tensor, or by the model.
+  bool is_planned = false;  // A dropped tensor relies on its recipe.
+  int depth = 0;
+  std::unique_ptr<const Recipe> recipe;
+
+  std::weak_ptr<Record> held;  // Keeps it for the dropped tensors that start from it.
+  c10::Storage rebuilt;
+  int64_t savers = 0;    // The dropped tensors that are part of it,
+  int64_t unpacked = 0;  // and how many of those this backward has had.
+  int backward = -1;
+};
+
+namespace contents {
+
+void start();
+void stop();
+bool is_recording();
+void record(at::TensorList inputs, c10::function_ref<Made(bool)> run);
+std::optional<c10::Stream> stream_of(const at::Tensor& t);
+
+// These need the lock.
+std::shared_ptr<Contents> of(
+    const at::Tensor& t);  // Null if its writes could go unheard.
+bool are_known(c10::StorageImpl* storage);
+void forget(c10::StorageImpl* storage);
+
+}  // namespace contents
+}  // namespace safe_ops::saved

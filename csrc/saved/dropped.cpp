@@ -1,0 +1,228 @@
+#include "dropped.h"
+
+#include <ATen/ops/empty_strided.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include "history.h"
+#include "lock.h"
+
+namespace safe_ops::saved {
+namespace {
+
+namespace autograd = torch::autograd;
+
+// safe_ops/_saved/plans.py has the same rules, and gives the reasons.
+static const int64_t kMostMoved = getenv("MM") ? atoi(getenv("MM")) : 12;
+constexpr int64_t kSmall = 16, kMostSteps = 64;
+
+// What a tensor is to be rebuilt from, and through.
+struct Plan {
+  std::vector<Contents*> sources, steps;
+  int64_t moved = 0, added = 0;  // The latter counts what only this plan would keep.
+};
+
+class Planner {
+ public:
+  Planner(int64_t bytes, std::optional<c10::Stream> stream)
+      : bytes_(bytes), stream_(stream) {}
+
+  bool through_recipe(Contents& contents) {
+    // Memory may be reused in the order of the stream that it was made on, and no
+    // other.
+    if (!contents.recipe || contents.recipe->stream != stream_ ||
+        ++tried_ > kMostSteps ||
+        (plan.moved += contents.recipe->moved) > kMostMoved * bytes_)
+      return false;
+    plan.steps.push_back(&contents);
+    return std::ranges::all_of(contents.recipe->operands, [&](const Operand& operand) {
+      return reach(*operand.contents);
+    });
+  }
+
+  Plan plan;
+
+ private:
+  bool reach(Contents& contents) {
+    if (!seen_.insert(&contents).second) return true;
+    const bool is_alive = bool(contents.storage());
+    const bool is_free = contents.is_kept || contents.bytes * kSmall <= bytes_;
+    if (contents.held.expired() && !(is_alive && is_free)) {
+      const size_t sources = plan.sources.size(), steps = plan.steps.size();
+      const int64_t moved = plan.moved, added = plan.added;
+      if (through_recipe(contents) &&
+          (!is_alive || plan.added - added < contents.bytes))
+        return true;
+      for (size_t i = sources; i < plan.sources.size(); ++i)
+        seen_.erase(plan.sources[i]);
+      for (size_t i = steps; i < plan.steps.size(); ++i) seen_.erase(plan.steps[i]);
+      plan.sources.resize(sources), plan.steps.resize(steps);
+      plan.moved = moved, plan.added = added + contents.bytes;
+      is_alive ? void(seen_.insert(&contents)) : void(seen_.erase(&contents));
+      if (!is_alive) return false;
+    }
+    plan.sources.push_back(&contents);
+    return true;
+  }
+
+  const int64_t bytes_;
+  const std::optional<c10::Stream> stream_;
+  std::unordered_set<Contents*> seen_;
+  int64_t tried_ = 0;
+};
+
+std::shared_ptr<Record> hold(Contents& contents) {
+  if (auto held = contents.held.lock()) return held;
+  static const auto& ledger = *new auto(std::make_shared<Ledger>());
+  const at::Tensor whole = Region(Span{0, contents.bytes}).view(contents.storage());
+  whole.unsafeGetTensorImpl()->set_version_counter(contents.counter);
+  auto held = std::make_shared<Record>(whole, ledger, Purpose::kSource);
+  held->start_watching();
+  contents.held = held;
+  return held;
+}
+
+// The dropped tensors that this backward has yet to ask for.
+int64_t awaited(Contents& contents, int backward) {
+  if (std::exchange(contents.backward, backward) != backward) contents.unpacked = 0;
+  return backward < 0 ? 0 : contents.savers - contents.unpacked;
+}
+
+class Rebuilder {
+ public:
+  c10::Storage rebuild(const std::shared_ptr<Contents>& contents) {
+    if (const auto found = shared_.find(contents.get()); found != shared_.end())
+      return found->second;
+    std::shared_ptr<Record> held;
+    {
+      const Lock lock;
+      if (contents->rebuilt) return contents->rebuilt;
+      held = contents->held.lock();
+    }
+    if (held) return shared_[contents.get()] = read(std::move(held));
+    c10::Storage memory = replay(*contents->recipe);
+    if (readers_[contents.get()] > 1) shared_[contents.get()] = memory;
+    const Lock lock;
+    if (awaited(*contents, backward_) > 0) remember(contents, memory);
+    return memory;
+  }
+
+  // What several ops read is made once, and none of them may overwrite it.
+  void count_readers(const Contents& contents) {
+    if (readers_[&contents]++ || contents.rebuilt || !contents.held.expired()) return;
+    for (const Operand& operand : contents.recipe->operands)
+      count_readers(*operand.contents);
+  }
+
+  // Whether this is a source's own memory, which lives only as long as its record.
+  static bool is_borrowed(const c10::Storage& memory) { return !memory.resizable(); }
+
+ private:
+  c10::Storage read(std::shared_ptr<Record> held) {
+    const at::Tensor copy = held->copy(), values = copy.defined() ? copy : held->live();
+    TORCH_CHECK(
+        held->loss() == Loss::kNone && values.storage().nbytes() >= values.nbytes(),
+        "one of the variables needed for gradient computation has been modified by an "
+        "inplace operation: recompute() was to rebuild a tensor from memory that has "
+        "since been freed, or written outside PyTorch's ops. Run this without "
+        "recompute().");
+    alive_.emplace_back(std::move(held), values);
+    return twin_of(storage_of(values));
+  }
+
+  c10::Storage replay(const Recipe& recipe) {
+    std::vector<at::Tensor> inputs;
+    for (const Operand& operand : recipe.operands)
+      inputs.push_back(operand.region.view(rebuild(operand.contents), 0, true));
+    const c10::Storage& first = inputs[0].storage();
+    if (recipe.is_copy && !is_borrowed(first)) return first;
+    at::Tensor out =
+        recipe.replay(inputs, first.use_count() == 1 && !is_borrowed(first));
+    if (!(Region::of(out) == recipe.result)) {  // An op that had worked in place.
+      const auto options = out.options().dtype(recipe.result.type);
+      out = at::empty_strided(recipe.result.sizes, recipe.result.strides, options)
+                .copy_(out);
+    }
+    return out.storage();
+  }
+
+  // A backward may end before it has asked for all.
+  static void remember(const std::shared_ptr<Contents>& contents,
+                       const c10::Storage& memory) {
+    contents->rebuilt = memory;
+    autograd::Engine::get_default_engine().queue_callback(
+        [weak = std::weak_ptr(contents)] {
+          const Lock lock;
+          if (const auto left = weak.lock()) left->rebuilt = {};
+        });
+  }
+
+  const int backward_ = autograd::get_current_graph_task_id();
+  std::unordered_map<const Contents*, int> readers_;
+  std::unordered_map<const Contents*, c10::Storage> shared_;
+  std::vector<std::pair<std::shared_ptr<Record>, at::Tensor>> alive_;
+};
+
+}  // namespace
+
+std::unique_ptr<Dropped> Dropped::attempt(const at::Tensor& t) {
+  const Lock lock;
+  const auto contents = autograd::get_current_graph_task_id() < 0 ? contents::of(t) : nullptr;
+  if (!contents || contents->is_kept) return nullptr;
+  Planner planner(contents->bytes, contents::stream_of(t));
+  const Plan& plan = planner.plan;
+  const bool can = contents->held.expired() && planner.through_recipe(*contents);
+  const bool is_join = can && contents->recipe->operands.size() > 1 &&
+                       contents->recipe->moved <= 2 * contents->bytes;
+  if (!can || plan.added * (is_join ? 1 : 2) > contents->bytes) {
+    contents->is_kept = true;
+    if (!contents->is_planned) contents->recipe.reset(), contents->depth = 0;
+    return nullptr;
+  }
+  std::unique_ptr<Dropped> dropped(new Dropped(contents, Region::of(t)));
+  ++contents->savers;
+  for (Contents* step : plan.steps) step->is_planned = true;
+  for (Contents* source : plan.sources) dropped->sources_.push_back(hold(*source));
+  return dropped;
+}
+
+Dropped::~Dropped() {
+  const Lock lock;
+  --contents_->savers;
+  contents_->unpacked -= unpacked_in_ >= 0 && unpacked_in_ == contents_->backward;
+  if (contents_->savers <= contents_->unpacked) contents_->rebuilt = {};
+  sources_.clear();
+  contents_.reset();
+}
+
+at::Tensor Dropped::unpack() {
+  const Unobserved unobserved;
+  const int backward = autograd::get_current_graph_task_id();
+  Rebuilder rebuilder;
+  {
+    const Lock lock;
+    awaited(*contents_, backward);
+    contents_->unpacked +=
+        std::exchange(unpacked_in_, backward) != backward && backward >= 0;
+    rebuilder.count_readers(*contents_);
+  }
+  c10::Storage memory = rebuilder.rebuild(contents_);
+  {
+    const Lock lock;
+    if (awaited(*contents_, backward) <= 0) contents_->rebuilt = {};
+  }
+  // Only torch's own backwards are sure to leave what they are given as it is.
+  const auto node = autograd::get_current_node();
+  const bool is_read_only = node && !history::is_python_function(*node);
+  if (Rebuilder::is_borrowed(memory) || (memory.use_count() > 1 && !is_read_only))
+    memory = Region(Span{0, contents_->bytes}).view(memory).clone().storage();
+  return region_.view(std::move(memory), 0, true);
+}
+
+std::vector<std::pair<int64_t, int64_t>> Dropped::storages() const {
+  std::vector<std::pair<int64_t, int64_t>> listed;
+  for (const auto& source : sources_)
+    listed.emplace_back(source->storage_id(), source->region.bytes);
+  return listed;
+}
+
+}  // namespace safe_ops::saved

@@ -1,0 +1,30 @@
+// A saved tensor that recompute() has let go of, and rebuilds when backward asks for
+// it.
+#pragma once
+
+#include "contents.h"
+
+namespace safe_ops::saved {
+
+class Dropped {
+ public:
+  // Null if it must be kept, which later tensors may then count on.
+  static std::unique_ptr<Dropped> attempt(const at::Tensor& t);
+  ~Dropped();
+
+  // This runs ops, and needs neither the lock nor the GIL.
+  at::Tensor unpack();
+  // The identity and the size of each storage that it keeps.
+  std::vector<std::pair<int64_t, int64_t>> storages() const;
+
+ private:
+  Dropped(std::shared_ptr<Contents> contents, Region region)
+      : contents_(std::move(contents)), region_(std::move(region)) {}
+
+  std::shared_ptr<Contents> contents_;
+  const Region region_;
+  std::vector<std::shared_ptr<Record>> sources_;
+  int unpacked_in_ = -1;
+};
+
+}  // namespace safe_ops::saved

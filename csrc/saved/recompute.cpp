@@ -1,0 +1,90 @@
+// The hooks of recompute(), as Python sees them. safe_ops/_saved/dropping.py is their
+// twin.
+#include <torch/csrc/DynamicTypes.h>
+
+#include "../bindings.h"
+#include "dropped.h"
+#include "listener.h"
+#include "lock.h"
+#include "watch.h"
+
+namespace safe_ops::saved {
+namespace {
+
+// With no history, which would make a cycle. It shares the version counter.
+at::Tensor alias_of(const at::Tensor& t) {
+  return t.unsafeGetTensorImpl()->is_python_dispatch() ? t.detach() : t.tensor_data();
+}
+
+// A tensor that is kept as stock keeps it, with the check that hooks switch off.
+struct Checked {
+  explicit Checked(const at::Tensor& t)
+      : tensor(t.is_view() || t.grad_fn() ? alias_of(t) : t), version(t._version()) {}
+
+  const at::Tensor& unpack() const {
+    TORCH_CHECK(
+        tensor._version() == version,
+        "one of the variables needed for gradient computation has been modified by an "
+        "inplace operation: [",
+        tensor.toString(), "] is at version ", tensor._version(), "; expected version ",
+        version, " instead. Hint: safe_ops.diagnose() finds the line.");
+    return tensor;
+  }
+  int64_t storage() const { return int64_t(storage_of(tensor)); }
+
+  at::Tensor tensor;
+  int64_t version;
+};
+
+}  // namespace
+
+void bind_recompute(py::module_& module) {
+  using Storages = std::vector<std::pair<int64_t, int64_t>>;
+  py::class_<Checked>(module, "Checked", py::module_local())
+      .def_property_readonly("storage", &Checked::storage)
+      .def("storages",
+           [](const Checked& kept) {
+             return Storages(
+                 kept.storage() != 0,
+                 {kept.storage(), kept.storage() ? kept.tensor.storage().nbytes() : 0});
+           })
+      .def("spare",
+           [](Checked& kept) { kept = Checked(kept.unpack().detach().clone()); });
+  py::class_<Dropped>(module, "Dropped", py::module_local())
+      .def("storages", &Dropped::storages)
+      .def("spare", [](const Dropped&) {});
+
+  // inner is a guard's hook, or None.
+  module.def("drop", [](py::handle inner, py::handle object) -> py::object {
+    const at::Tensor& t = THPVariable_Unpack(object.ptr());
+    if (auto dropped = Dropped::attempt(t)) return py::cast(std::move(dropped));
+    return inner.is_none() ? py::cast(Checked(t)) : inner(object);
+  });
+  module.def(
+      "bring_back", torch::wrap_pybind_function([](py::handle inner,
+                                                   py::handle packed) -> py::object {
+        if (!py::isinstance<Dropped>(packed))
+          return inner.is_none() ? py::cast(packed.cast<const Checked&>().unpack())
+                                 : inner(packed);
+        Dropped& dropped = packed.cast<Dropped&>();
+        at::Tensor t;
+        {
+          const py::gil_scoped_release no_gil;
+          t = dropped.unpack();
+        }
+        return py::cast(std::move(t));
+      }));
+  module.def("hear_cheap_ops", listener::hear_cheap_ops);
+  module.def("start_recording", contents::start);
+  module.def("stop_recording", contents::stop);
+  module.attr("record") = uintptr_t(&contents::record);
+  module.def("before_resize", [](py::handle object) {
+    const c10::Storage storage = torch::createStorage(object.ptr());
+    const Lock lock;
+    contents::forget(storage.unsafeGetStorageImpl());
+    if (const auto watch = Watch::find(storage.unsafeGetStorageImpl()))
+      watch->copy_sources();
+  });
+}
+
+}  // namespace safe_ops::saved
