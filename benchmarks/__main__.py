@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import os
 import platform
 from pathlib import Path
 from typing import Any
@@ -39,7 +38,6 @@ def main() -> None:
         options.only,
     )
 
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would log each start and stop.
     torch.manual_seed(0)
     torch.set_num_threads(2)
     cpu = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, 2 threads"

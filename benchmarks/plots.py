@@ -32,11 +32,19 @@ def scatter(points: dict[str, dict[str, tuple[float, float]]], path: Path) -> No
     for row in points.values():
         axes.plot(*zip(*row.values(), strict=True), color="#dddddd", linewidth=0.8, zorder=0)
     for rival, colour in zip(next(iter(points.values())), ("#1f6fb4", "#808080"), strict=True):
-        axes.scatter(*zip(*(row[rival] for row in points.values()), strict=True), color=colour, label=rival)
+        axes.scatter(
+            *zip(*(row[rival] for row in points.values()), strict=True), color=colour, label=rival
+        )
     for label, row in points.items():
-        axes.annotate(label, next(reversed(row.values())), (5, -3), textcoords="offset points", fontsize=7)
+        axes.annotate(
+            label, next(reversed(row.values())), (5, -3), textcoords="offset points", fontsize=7
+        )
     axes.scatter(1, 1, color="black", marker="x", label="stock")
-    axes.set(xlabel="time, as a share of stock's", ylabel="peak memory, as a share of stock's", ylim=(0, 1.05))
+    axes.set(
+        xlabel="time, as a share of stock's",
+        ylabel="peak memory, as a share of stock's",
+        ylim=(0, 1.05),
+    )
     axes.margins(x=0.15)
     axes.legend(frameon=False)
     _save(figure, path)

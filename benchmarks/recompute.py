@@ -55,8 +55,13 @@ def _host_time(device: str, seconds: float) -> None:
     layers = [m for _ in range(32) for m in (nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU())]
     model, x = nn.Sequential(*layers).to(device), torch.randn(2, 8, device=device)
     task = Task(model, lambda: model(x).sum(), [])
-    times = race({"stock": _step(task, contextlib.nullcontext), "ours": _step(task, safe_ops.recompute)}, seconds)
-    table_header("host time for each op, forward plus backward", "stock, µs", "recompute(), µs", "ratio")
+    times = race(
+        {"stock": _step(task, contextlib.nullcontext), "ours": _step(task, safe_ops.recompute)},
+        seconds,
+    )
+    table_header(
+        "host time for each op, forward plus backward", "stock, µs", "recompute(), µs", "ratio"
+    )
     each = [times[name] / len(layers) * 1e6 for name in ("stock", "ours")]
     table_row("Linear, LayerNorm and GELU on 2x8", *each, each[1] / each[0])
 
@@ -89,7 +94,10 @@ def run(device: str, seconds: float, only: str) -> dict[str, dict[str, tuple[flo
         for name, context in (("convert()", contextlib.nullcontext), ("both", safe_ops.recompute)):
             steps[name] = _step(task, functools.partial(_converted, task, context))
         peaks = {name: live_and_peak(step, device)[1] for name, step in steps.items()}
-        ours, theirs = ((times[n] / times["stock"], peaks[n] / peaks["stock"]) for n in ("recompute()", "checkpointing"))
+        ours, theirs = (
+            (times[n] / times["stock"], peaks[n] / peaks["stock"])
+            for n in ("recompute()", "checkpointing")
+        )
         table_row(
             label,
             f"{peaks['stock'] / 1e6:.0f}",

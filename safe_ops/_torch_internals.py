@@ -434,6 +434,11 @@ def arguments_of(op: Any) -> Iterator[tuple[str, bool]]:
 # Modules and source files
 
 
+def leaves_of(value: Any) -> list[Any]:
+    """All that stands in nested containers, those that libraries have registered included."""
+    return torch.utils._pytree.tree_leaves(value)
+
+
 def state_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """A module's own parameters and buffers, to rebind without running its hooks."""
     return module._parameters, module._buffers

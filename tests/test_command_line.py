@@ -1,6 +1,6 @@
 import pytest
 
-from .harness import STOCK_ERROR, python
+from .harness import BACKENDS, STOCK_ERROR, python
 
 SCRIPT = """\
 import sys
@@ -26,7 +26,7 @@ def script(tmp_path):
 
 def test_report_gives_versions_backend_and_check():
     out = python("-m", "safe_ops").stdout
-    assert "safe_ops 0." in out and "cpu: cpp" in out and "self-check passed" in out
+    assert "safe_ops 0." in out and f"cpu: {BACKENDS[0]}" in out and "self-check passed" in out
 
 
 def test_report_fails_on_an_unknown_backend():
@@ -71,3 +71,11 @@ def test_keep_going_lists_the_faults_and_fails_even_if_the_script_exits_well(scr
     assert "__main__" in run.stdout and f"Overwritten at {script}:7" in run.stderr
     assert "found 0 faults" in python(*RUN, "--diagnose", "--keep-going", script, "neg", "0").stderr
     assert "needs --diagnose" in python(*RUN, "--keep-going", script, status=2).stderr
+
+
+def test_run_recomputes(script):
+    script.write_text(
+        "import torch\nx = torch.ones(2, requires_grad=True)\nx.exp().mul_(2).sum().backward()\n"
+    )
+    assert STOCK_ERROR in python(*RUN, script, status=1).stderr
+    python(*RUN, "--recompute", script)

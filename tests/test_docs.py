@@ -9,14 +9,16 @@ import pytest
 
 import safe_ops
 
-from .harness import ROOT, python
+from .harness import BACKENDS, ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE
+    )
 
 
 @pytest.mark.parametrize(
@@ -24,7 +26,7 @@ def blocks(page, language):
 )
 def test_python_samples_run_in_order(page, tmp_path):
     (tmp_path / "sample.py").write_text("\n".join(blocks(page, "python")))
-    python("sample.py", cwd=tmp_path, SAFE_OPS_BACKEND="cpp")
+    python("sample.py", cwd=tmp_path, SAFE_OPS_BACKEND=BACKENDS[0])
 
 
 def test_docstring_examples():
@@ -39,7 +41,7 @@ def test_docstring_examples():
 
 @each_page
 def test_links_and_make_targets_exist(page):
-    text, makefile = page.read_text(), (ROOT / "Makefile").read_text()
+    text, makefile = page.read_text("utf-8"), (ROOT / "Makefile").read_text("utf-8")
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
     for target in re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE):
@@ -47,5 +49,5 @@ def test_links_and_make_targets_exist(page):
 
 
 def test_api_page_covers_every_public_name():
-    text = (ROOT / "docs" / "api.md").read_text()
+    text = (ROOT / "docs" / "api.md").read_text("utf-8")
     assert [name for name in safe_ops.__all__ if not re.search(rf"`{name}\b", text)] == []

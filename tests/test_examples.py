@@ -13,6 +13,7 @@ KINDS = {
     "discrete_vae": ("producer_output", "code.scatter_("),
     "factor_vae": ("parameter", "vae_optimizer.step()"),
     "gan": ("parameter", "discriminator_optimizer.step()"),
+    "ppo": ("carried_graph", "optimizer.step()"),
 }
 
 
@@ -22,7 +23,7 @@ def run(capsys, monkeypatch):
         monkeypatch.syspath_prepend(ROOT / "examples")
         runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
         out = capsys.readouterr().out
-        assert re.search(f"Stock PyTorch:.*{STOCK_ERROR}", out, re.DOTALL)
+        assert re.search(f"Stock PyTorch:.*({STOCK_ERROR}|modified inplace)", out, re.DOTALL)
         return out
 
     return output_of
@@ -39,5 +40,17 @@ def test_example_fails_is_diagnosed_and_then_trains(run, name):
 
 def test_demo_trains_on_the_native_kernels(run):
     out = run("demo")
-    assert re.search(r"backend +cpp", out)
+    assert re.search(r"backend +cpp", out) and "Kind: activation_output" in out
+    assert int(re.search(r"keeps (\d+)% of stock's bytes.\n$", out)[1]) < 65
     assert float(re.search(r"accuracy +([\d.]+)%", out)[1]) > 95
+
+
+def test_ppo_names_the_line_to_detach(run):
+    assert re.search(r"tensor made at .*\n +old_log_probabilities = choices", run("ppo"))
+
+
+def test_grad_cam_is_diagnosed_and_then_draws_its_map(run):
+    out = run("grad_cam")
+    assert "Kind: hooked_output" in out and "##" in "".join(
+        row[20:] for row in out.splitlines()[-8:]
+    )

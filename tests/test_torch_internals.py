@@ -283,7 +283,9 @@ def test_no_other_module_uses_a_private_name_of_torch():
     for path in set(SOURCE.parent.rglob("*.py")) - {SOURCE}:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr):
-                assert ast.unparse(node.value) in ("self", "sys", "super()"), f"{path}:{node.lineno}"
+                assert ast.unparse(node.value) in ("self", "sys", "super()"), (
+                    f"{path}:{node.lineno}"
+                )
             if isinstance(node, ast.Import | ast.ImportFrom):
                 assert not re.search(r"torch[\w.]*\._", ast.unparse(node)), f"{path}:{node.lineno}"
 
@@ -312,6 +314,10 @@ def test_probes_of_the_profiler_and_of_a_compiled_node():
         checkpoint(torch.exp, x, use_reentrant=True),
     )
     assert [internals.is_compiled_node(out.grad_fn) for out in outs] == [True, False]
+
+
+def test_leaves_of_nested_containers():
+    assert internals.leaves_of({"a": (1, [2]), "b": torch.ones(2).max(0)})[:3] == [1, 2, 1]
 
 
 def test_values_of_each_layout():

@@ -21,6 +21,9 @@ if [ ! -e "$site/complete" ]; then
   "${install[@]}" --no-deps torch==2.14.1
   "${install[@]}" colorama expecttest filelock fsspec hypothesis jinja2 networkx numpy pytest \
     pytest-xdist setuptools sympy typing_extensions
+  # Wine 8 lacks the call behind os.getppid(), which a DataLoader's worker makes.
+  echo 'import os; os.getppid = lambda: __import__("multiprocessing").parent_process().pid' \
+    >"$site/python/Lib/site-packages/parent.pth"
   piped wine winecfg -v win10
   touch "$site/complete"
 fi

@@ -166,7 +166,8 @@ class Rebuilder {
 
 std::unique_ptr<Dropped> Dropped::attempt(const at::Tensor& t) {
   const Lock lock;
-  const auto contents = autograd::get_current_graph_task_id() < 0 ? contents::of(t) : nullptr;
+  const auto contents =
+      autograd::get_current_graph_task_id() < 0 ? contents::of(t) : nullptr;
   if (!contents || contents->is_kept) return nullptr;
   Planner planner(contents->bytes, contents::stream_of(t));
   const Plan& plan = planner.plan;

@@ -1,143 +1,120 @@
-"""``memory_report()``: the bytes that each layer keeps for backward."""
+"""``memory_report()``: what a model keeps for backward, in each way that it can be run."""
 
-import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import _torch_internals as internals
 from .._ops.marks import MARK
 from .._patch import patching
 from .convert import check_model, convert_layer, revert_layer
+from .trial import Figures, measure
 
-_COLUMNS = ("stock", "convert()", '+ patch(ops="all")')
-
-
-def _storages(tensor: Tensor) -> Iterator[tuple[int, int]]:
-    if tensor.layout == torch.strided:
-        yield internals.storage_id(tensor), tensor.untyped_storage().nbytes()
-
-
-def _copied(value: Any) -> Any:
-    """An input that a first layer may overwrite, with no tie to the caller's graph."""
-    if isinstance(value, Tensor):
-        return value.detach().requires_grad_(value.requires_grad).clone()
-    if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
-    return {k: _copied(v) for k, v in value.items()} if type(value) is dict else value
+# How each way prepares a layer, what it patches, and whether it recomputes.
+_WAYS = {
+    "stock": (revert_layer, (), False),
+    "convert()": (convert_layer, (), False),
+    "recompute()": (revert_layer, (), True),
+    "both": (convert_layer, (), True),
+    'convert() + patch(ops="all")': (convert_layer, patching.ALL, False),
+}
+_MOST_LAYERS = 10
 
 
-@contextlib.contextmanager
-def _sandboxed(model: nn.Module, inputs: tuple[Any, ...]) -> Iterator[None]:
-    """Let a forward update copies of the model's state, and of the random state."""
-    tensors = [*model.parameters(), *model.buffers(), *inputs]
-    others = {t.device for t in tensors if isinstance(t, Tensor) and not (t.is_cpu or t.is_meta)}
-    kind = next((device.type for device in others), "cuda")
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(torch.random.fork_rng([d.index for d in others], device_type=kind))
-        for layer in model.modules():
-            parameters, buffers = internals.state_tables(layer)
-            undo.callback(buffers.update, dict(buffers))
-            buffers.update({k: v.clone() for k, v in buffers.items() if v is not None})
-            if getattr(layer, "max_norm", None) is not None:  # A lookup rescales its table.
-                undo.callback(parameters.update, dict(parameters))
-                parameters.update(
-                    {
-                        k: nn.Parameter(v.detach().clone(), v.requires_grad)
-                        for k, v in parameters.items()
-                    }
-                )
-        yield
+@dataclass(frozen=True)
+class MemoryReport:
+    """Bytes, by the name of each way. ``layers`` has the kept ones by layer, and then by way."""
+
+    kept: dict[str, int]
+    peak: dict[str, int | None]
+    layers: dict[str, dict[str, int]] = field(repr=False)
 
 
-def bytes_kept(model: nn.Module, *inputs: Any) -> Counter[str]:
-    """Bytes saved by one forward, by the layer that first saved each storage.
-
-    Parameters and buffers are not counted, since they are kept in any case.
-    """
-    kept: Counter[str] = Counter()
-    running, alive = [""], []
-    with _sandboxed(model, inputs), contextlib.ExitStack() as undo:
-        state = (*model.parameters(), *model.buffers())
-        seen = {key for tensor in state for key, _ in _storages(tensor)}
-
-        def pack(tensor: Tensor) -> Tensor:
-            for key, size in _storages(tensor):
-                if key not in seen:
-                    seen.add(key)
-                    kept[running[-1]] += size
-            alive.append(tensor.detach())  # Or another storage could take its identity.
-            return alive[-1]
-
-        def follow(name: str, layer: nn.Module) -> None:
-            def enter(*_: Any) -> None:
-                running.append(name)
-                kept[name] += 0
-
-            def leave(*_: Any) -> None:
-                running.pop()
-
-            undo.enter_context(layer.register_forward_pre_hook(enter))
-            undo.enter_context(layer.register_forward_hook(leave))
-
-        for name, layer in model.named_modules():
-            if not isinstance(layer, torch.jit.ScriptModule):
-                follow(name, layer)
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
-            model(*_copied(inputs))
-    return kept
-
-
-def _measure(model: nn.Module, inputs: tuple[Any, ...]) -> list[Counter[str]]:
+def _measure_all(
+    model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
+) -> dict[str, Figures]:
     layers = list(model.modules())
     before = [(type(layer), vars(layer).get(MARK)) for layer in layers]
-    ways = (revert_layer, ()), (convert_layer, ()), (convert_layer, patching.ALL)
-    columns = []
+    figures = {}
     try:
-        for prepare, patched in ways:
+        for way, (prepare, patched, recomputes) in _WAYS.items():
             for layer in layers:
                 prepare(layer)
             with internals.running_eagerly(), patching.exactly(patched):
-                columns.append(bytes_kept(model, *inputs))
+                figures[way] = measure(model, inputs, keywords, recomputes=recomputes)
     finally:
         for layer, (cls, mark) in zip(layers, before, strict=True):
             revert_layer(layer)
             vars(layer).update({MARK: mark} if mark else {})
             if type(layer) is not cls:
                 layer.__class__ = cls
-    return columns
+    return figures
 
 
-def memory_report(model: nn.Module, *inputs: Any) -> None:
-    """Print the bytes that each layer keeps for backward: stock, converted, and patched too.
+def _megabytes(size: int | None) -> str:
+    return "-" if size is None else f"{size / 1e6:,.{1 if size >= 1e6 else 3}f}"
 
-    Runs ``model(*inputs)`` three times. The model, its buffers, the inputs, the random
-    state, the patch and all compiled code are left as they were.
 
-    >>> x = torch.ones(8, 1000, requires_grad=True)
-    >>> memory_report(nn.Sequential(nn.ReLU()), x)
-    layer            stock  convert()  + patch(ops="all")
-    0 (ReLU)        32,000      1,002               1,002
-    total bytes     32,000      1,002               1,002
-    share of stock   1.000      0.031               0.031
+def _cells(size: int | None, stock: int | None) -> list[str]:
+    return [_megabytes(size), f"{size / stock:.2f}" if stock and size is not None else "-"]
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    for label, *cells in rows:
+        print(label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+
+
+def _print(report: MemoryReport, model: nn.Module) -> None:
+    kept, peak, layers = report.kept, report.peak, dict(model.named_modules())
+    summary = [
+        [way, *_cells(kept[way], kept["stock"]), *_cells(peak[way], peak["stock"])] for way in _WAYS
+    ]
+    _print_table([["MB", "kept", "share", "peak", "share"], *summary])
+    ways = list(_WAYS)[:-1]
+    largest = [
+        [
+            f"{name or 'model'} ({type(layers[name]).__name__})",
+            *(_megabytes(sizes[way]) for way in ways),
+        ]
+        for name, sizes in list(report.layers.items())[:_MOST_LAYERS]
+    ]
+    if largest:
+        print()
+        _print_table([["MB kept by the largest layers", *ways], *largest])
+
+
+def memory_report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> MemoryReport:
+    """Print and return what a model keeps for backward, and its peak, in each way to run it.
+
+    It runs ``model(*inputs, **keyword_inputs)`` and a backward five times. The model, its
+    buffers and gradients, the inputs, the random state, the patch and all compiled code are left
+    as they were. The peak leaves out the weights and their gradients.
+
+    >>> import torch
+    >>> x = torch.ones(1000, 1000, requires_grad=True)
+    >>> report = memory_report(nn.Sequential(nn.ReLU()), x)  # doctest: +ELLIPSIS
+    MB                             kept  share  peak  share
+    stock                           4.0   1.00 ...
+    convert()                     0.125   0.03 ...
+    >>> report.kept["stock"]
+    4000000
     """
     check_model("memory_report", model)
     if any(nn.parameter.is_lazy(t) for t in (*model.parameters(), *model.buffers())):
         raise ValueError("memory_report: the model has lazy layers. Run it once first.")
-    columns = _measure(model, inputs)
-    layers = dict(model.named_modules())
-    rows = [["layer", *_COLUMNS]]
-    for name in {name: None for column in columns for name in column}:
-        if any(column[name] for column in columns):
-            label = f"{name or 'model'} ({type(layers[name]).__name__})"
-            rows.append([label, *(f"{column[name]:,}" for column in columns)])
-    totals = [column.total() for column in columns]
-    rows.append(["total bytes", *(f"{total:,}" for total in totals)])
-    if totals[0]:
-        rows.append(["share of stock", *(f"{total / totals[0]:.3f}" for total in totals)])
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    for label, *cells in rows:
-        print(label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+    figures = _measure_all(model, inputs, keyword_inputs)
+    stock = figures["stock"].kept
+    names = sorted(
+        sum((each.kept for each in figures.values()), Counter()), key=lambda name: -stock[name]
+    )
+    report = MemoryReport(
+        {way: each.kept.total() for way, each in figures.items()},
+        {way: each.peak for way, each in figures.items()},
+        {name: {way: each.kept[name] for way, each in figures.items()} for name in names},
+    )
+    _print(report, model)
+    return report

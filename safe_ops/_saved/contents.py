@@ -143,8 +143,6 @@ def _functional(op: Any) -> Any:
     space, _, name = op.name().partition("::")
     name, _, overload = name.partition(".")
     name = name if name.endswith("__") else name.removesuffix("_")
-    if space not in ("aten", "safe_ops"):
-        return None
     found: Any = getattr(
         getattr(getattr(torch.ops, space), name, None), overload or "default", None
     )
@@ -217,8 +215,11 @@ class Recorder(internals.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         written = [tensor for tensor in written_by(func, args, kwargs) if storage_of(tensor)]
-        records = torch.is_grad_enabled() and internals.running_backward() < 0
-        records = records and hasattr(func, "tags") and not internals.in_tracing_mode()
+        space = func.namespace if hasattr(func, "tags") else ""
+        # Our own operators run inside a Function, where gradients are off. Another library's
+        # may go on writing its result, through a pointer that it has kept.
+        records = (torch.is_grad_enabled() or space == "safe_ops") and space in ("aten", "safe_ops")
+        records = records and internals.running_backward() < 0 and not internals.in_tracing_mode()
         op = _functional(func) if records else None
         with internals.outside_dispatch_modes():
             call = self._call(op, args, kwargs) if op else None
@@ -229,8 +230,7 @@ class Recorder(internals.DispatchMode):
                 sharing.stop_sharing(tensor)  # CUDA's multi-tensor kernels do not ask.
         with internals.inner_version_bumps(func) if written else contextlib.nullcontext():
             result = func(*args, **kwargs)
-        # Another library's op may go on writing, through a pointer that it has kept.
-        if not records or func.namespace not in ("aten", "safe_ops"):
+        if not records:
             return result
         listed = result if isinstance(result, list | tuple) else [result]
         with internals.outside_dispatch_modes():

@@ -95,6 +95,9 @@ def plan(rehearse):
     if importlib.util.find_spec("torchvision"):
         only = "resnet18, 8" if rehearse else "resnet18"
         timings.append(benchmark(backends[0], parts=("steps", "guard"), only=only))
+        timings.append(
+            benchmark(backends[0], parts=("recompute",), only="host" if rehearse else "ResNet-50")
+        )
     return [builds, *([timing] for timing in timings), checks]
 
 

@@ -1,5 +1,6 @@
-"""The guards and the compiler beside a real GPU's kernels. make gpu-check runs these."""
+"""The guards, recompute() and the compiler on a real GPU. make gpu-check runs these."""
 
+import contextlib
 import copy
 import warnings
 
@@ -14,6 +15,7 @@ from safe_ops import InplaceError, StaleParameterWarning, diagnose, protect
 
 from ..guard.writers import CASES
 from ..harness import DEVICE, assert_same, copy_all
+from ..memory.test_recompute import MODELS
 
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 
@@ -122,3 +124,20 @@ def test_compiled_step(backend, mode):
             F.mse_loss(model(x), x).backward()
             grads.append([parameter.grad.clone() for parameter in model.parameters()])
         torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_recompute_gives_the_same_gradients_and_keeps_less(backend, name, autocast):
+    model, x = MODELS[name][0](), torch.randn(16, 8, 12, 12)
+    kept, results = [], []
+    for context in (contextlib.nullcontext, safe_ops.recompute):
+        torch.manual_seed(0)
+        twin, before = copy.deepcopy(model), torch.cuda.memory_allocated()
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            with context(), torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+                loss = twin(x).float().sin().mean()
+            kept.append(torch.cuda.memory_allocated() - before)
+            results.append((torch.autograd.grad(loss, twin.parameters()), twin.state_dict()))
+    assert_same(*results)
+    assert kept[1] < kept[0]

@@ -91,6 +91,8 @@ OPS = [
     lambda m, a, b: m.norm(a, training=False),
     lambda m, a, b: Product.apply(a, b),
     lambda m, a, b: a * m.shared,
+    lambda m, a, b: F.gelu(a + m.scale).square(),
+    lambda m, a, b: torch.cat([a[:2], b[2:]]).float().sin().double(),
 ]
 TRAINING_NORM = 12  # This op overwrites the statistics that the next one saves.
 VIEWS = [
@@ -156,6 +158,8 @@ KINDS = {
     "failure": ([None], 0.5),
 }
 RECOMPUTED = ("checkpoint", "reentrant", "replay")
+# The steps on which stock itself can be silently wrong.
+SILENT = ("unseen", "step", "state", "offloaded", *RECOMPUTED)
 WRITING = ("write", "unseen", "threaded", "step", "state")
 
 
@@ -290,7 +294,29 @@ def outcome(program, context, wanted):
         raise
 
 
-GUARDS = {"protect": lambda: safe_ops.protect(parameters="allow"), "diagnose": safe_ops.diagnose}
+@contextlib.contextmanager
+def _both():
+    with safe_ops.recompute(), safe_ops.protect(parameters="allow"):
+        yield
+
+
+GUARDS = {
+    "protect": lambda: safe_ops.protect(parameters="allow"),
+    "diagnose": safe_ops.diagnose,
+    "protect with recompute": _both,
+}
+
+
+def judge_recompute(program, wanted, stock):
+    """It is no guard, so where stock is silently wrong it need be no better."""
+    verdict = outcome(program, safe_ops.recompute(), wanted)
+    if verdict == "right" or stock() == "right":
+        return "false alarm" if verdict == "refused" else verdict
+    # Stock's error for one write can hide another, which it does not see.
+    is_silent = any(
+        kind in SILENT or (kind, number) == ("op", TRAINING_NORM) for kind, number, *_ in program
+    )
+    return "unseen, as in stock" if verdict == "wrong" and is_silent else verdict
 
 
 def _is_beyond_plain_pytorch(program):
@@ -312,12 +338,12 @@ def judge(program):
             verdicts[name] = "false alarm"
         if verdicts[name] == "wrong" and _is_beyond_plain_pytorch(program):
             verdicts[name] = "unseen closure"
-    return verdicts
+    return {**verdicts, "recompute": judge_recompute(program, wanted, stock)}
 
 
 def survey(seeds):
     """The count of each guard's verdicts, and the seeds that went wrong."""
-    counts, wrong = {name: Counter() for name in GUARDS}, []
+    counts, wrong = {name: Counter() for name in (*GUARDS, "recompute")}, []
     for seed in seeds:
         with (
             warnings.catch_warnings(),

@@ -1,4 +1,7 @@
-"""No op of PyTorch's own sample set is blamed, or has its gradient changed, by a guard."""
+"""No op of PyTorch's own sample set is blamed, or has its gradient changed, by a guard.
+
+Nor by recompute().
+"""
 
 import pytest
 import torch
@@ -18,7 +21,8 @@ def gradients(info, sample):
     outs = [out for out in outs if torch.is_tensor(out) and out.requires_grad]
     if not outs or any(out.layout != torch.strided for out in outs):
         return []
-    loss = sum(out.abs().sum() for out in outs)
+    # The square saves each result, so that recompute() rebuilds those that it can.
+    loss = sum(out.abs().sum() + out.square().abs().sum() for out in outs)
     return torch.autograd.grad(loss, [t for t in leaves if t.requires_grad], allow_unused=True)
 
 
@@ -35,7 +39,11 @@ def test_guards_change_no_ops_gradient(extension):
                 wanted = gradients(info, sample)
             except RuntimeError:  # Stock cannot differentiate this sample.
                 continue
-            for guard in (safe_ops.protect(parameters="raise"), safe_ops.diagnose()):
+            for guard in (
+                safe_ops.protect(parameters="raise"),
+                safe_ops.diagnose(),
+                safe_ops.recompute(),
+            ):
                 with guard:
                     got = gradients(info, sample)
                 torch.testing.assert_close(got, wanted, equal_nan=True, msg=info.name)

@@ -6,7 +6,7 @@ import safe_ops
 
 from ..harness import SHOWS_INNER_NODE
 from . import programs
-from .programs import RECOMPUTED, WRITING, generate, judge
+from .programs import RECOMPUTED, SILENT, WRITING, generate, judge
 
 pytestmark = pytest.mark.filterwarnings("ignore::safe_ops.StaleParameterWarning")
 
@@ -16,6 +16,7 @@ def test_no_guard_is_wrong_and_few_alarms_are_false(extension):
     assert wrong == []
     assert counts["protect"]["right"] > 170 and counts["diagnose"]["right"] > 50
     assert all(verdicts["false alarm"] <= 3 for verdicts in counts.values())
+    assert not counts["recompute"]["false alarm"]
 
 
 def test_protect_cures_every_program_that_recomputes_nothing(extension):
@@ -32,15 +33,13 @@ def test_guards_pass_every_program_that_overwrites_nothing(extension):
     for seed in range(2000, 2100):
         program = generate(seed, without=(*WRITING, "scribble"))
         program = [step for step in program if step[1] != programs.TRAINING_NORM]
-        assert judge(program) == {"protect": "right", "diagnose": "right"}, seed
+        assert set(judge(program).values()) == {"right"}, seed
 
 
 def test_patch_is_right_or_keeps_stocks_error(extension):
-    # These are the steps on which stock itself can be silently wrong.
-    silent = "unseen", "step", "state", "offloaded", *RECOMPUTED
     outcomes = []
     for seed in range(3000, 3200):
-        program = [s for s in generate(seed, without=silent) if s[1] != programs.TRAINING_NORM]
+        program = [s for s in generate(seed, without=SILENT) if s[1] != programs.TRAINING_NORM]
         wanted = programs.oracle(program)
         outcomes.append(programs.outcome(program, safe_ops.patch(), wanted))
     assert "wrong" not in outcomes and min(map(outcomes.count, ("right", "refused"))) > 40

@@ -26,6 +26,7 @@ def ways():
     for context in (safe_ops.patch, lambda: safe_ops.patch(ops="all"), safe_ops.protect):
         yield lambda model: None, context
     yield safe_ops.convert, safe_ops.diagnose
+    yield safe_ops.convert, safe_ops.recompute
 
 
 def train(model, wrapped, batches):
@@ -111,6 +112,25 @@ def check_buffer_broadcast(batches):
         assert STOCK_ERROR in str(error)
 
 
+def check_recompute_from_freed_weights(mesh, batches):
+    """Each block ends with a norm. The next saves its result after its weights are freed."""
+    torch.manual_seed(0)
+    plain = nn.Sequential(
+        *(nn.Sequential(nn.Conv2d(3, 3, 1), nn.GroupNorm(1, 3)) for _ in range(3))
+    )
+
+    def gradients(context):
+        model = copy.deepcopy(plain)
+        for block in (*model, model):
+            fully_shard(block, mesh=mesh, reshard_after_forward=True)
+        with context():
+            for x in batches:
+                model(x).sin().sum().backward()
+        return [parameter.grad.full_tensor() for parameter in model.parameters()]
+
+    assert_close(gradients(safe_ops.recompute), gradients(contextlib.nullcontext), rtol=0, atol=0)
+
+
 def check_collectives(rank):
     """These return at once, and write on a thread of gloo's."""
     for launch in (
@@ -136,6 +156,7 @@ def main(rank, folder):
     check_data_parallel(mesh, batches)
     check_dtensor(mesh)
     check_buffer_broadcast(batches)
+    check_recompute_from_freed_weights(mesh, batches)
     check_collectives(rank)
     dist.barrier()
     dist.destroy_process_group()

@@ -144,3 +144,14 @@ def test_check_finds_one_wrong_element_in_any_formulas_main_loop(name):
     for part in (-2, -1) if FORMULAS[name].activation else (-2,):
         with pytest.raises(RuntimeError, match=f" {name} in "):
             check(damaged(part), torch.device("cpu"))
+
+
+def test_platform_that_can_never_build_does_not_warn(tmp_path):
+    code = """
+        import filelock, sys, torch, safe_ops
+        sys.platform = "win32"
+        safe_ops.protect(safe_ops.relu)(torch.ones(2, requires_grad=True))
+        print(safe_ops.active_backend("cpu"))
+    """
+    run = python(code=code, SAFE_OPS_CACHE_DIR=tmp_path)
+    assert (run.stdout, run.stderr) == ("torch\n", "")

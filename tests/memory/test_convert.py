@@ -91,13 +91,7 @@ def test_revert_lets_quantisation_fuse_modules():
     assert type(fused[0][0]).__name__ == "ConvReLU2d"
 
 
-def report_of(capsys, model, *inputs):
-    memory_report(model, *inputs)
-    rows = [line.rsplit(None, 3) for line in capsys.readouterr().out.splitlines()[1:]]
-    return {name: [float(cell.replace(",", "")) for cell in cells] for name, *cells in rows}
-
-
-def test_report_has_a_column_for_each_way(capsys):
+def test_report_has_figures_for_each_way():
     class Mixed(nn.Module):
         def __init__(self):
             super().__init__()
@@ -109,10 +103,35 @@ def test_report_has_a_column_for_each_way(capsys):
     x = torch.randn(800, requires_grad=True)
     for model in (Mixed(), convert(Mixed())):
         with safe_ops.patch():
-            rows = report_of(capsys, model, x)
-        assert rows["act (" + type(model.act).__name__ + ")"] == [3200, 101, 101]
-        assert rows["model (Mixed)"] == [3200, 3200, 101]
-        assert rows["total bytes"] == [6400, 3301, 202]
+            report = memory_report(model, x)
+        assert list(report.layers["act"].values()) == [3200, 101, 3200, 101, 101]
+        assert list(report.layers[""].values()) == [3200, 3200, 3200, 3200, 101]
+        assert list(report.kept.values()) == [6400, 3301, 6400, 3301, 202]
+
+
+def test_report_takes_keywords_and_prints_a_summary_and_the_ten_largest(extension, capsys):
+    class Wide(nn.Sequential):
+        def forward(self, *, features, scale):
+            return {"loss": super().forward(features).mean() * scale}
+
+    widths = [(8 * n, 8 * n + 8) for n in range(1, 13)]
+    model = Wide(*(layer for pair in widths for layer in (nn.Linear(*pair), nn.GELU())))
+    report = memory_report(model, features=torch.randn(4000, 8), scale=2)
+    assert report.kept["recompute()"] < 0.56 * report.kept["stock"]
+    assert report.kept["recompute()"] < report.peak["recompute()"] < 0.7 * report.peak["stock"]
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 18 and lines[1].split()[:2] == [
+        "stock",
+        f"{report.kept['stock'] / 1e6:.1f}",
+    ]
+    assert lines[8].split() == ["23", "(GELU)", *["1.7"] * 4]
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_report_has_no_peak_where_backward_fails():
+    model = nn.Sequential(nn.ReLU(), nn.Hardtanh(inplace=True))
+    peak = memory_report(model, torch.randn(9, requires_grad=True)).peak
+    assert peak["stock"] is None and peak["convert()"] > 0
 
 
 def test_report_leaves_everything_as_it_was(capsys):

@@ -14,7 +14,7 @@ import transformers
 from torch.testing import assert_close
 
 import safe_ops
-from safe_ops._memory.report import bytes_kept
+from safe_ops._memory.trial import measure
 
 from ..harness import STOCK_ERROR
 
@@ -72,6 +72,10 @@ def train(model, loss_of):
         losses[-1].backward()
         optimizer.step()
     return (losses, [parameter.grad for parameter in model.parameters()], list(model.buffers()))
+
+
+def bytes_kept(model, x):
+    return measure(model, (x,), {}).kept
 
 
 @pytest.mark.parametrize("name", MODELS)
