@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +19,7 @@ from .timing import Work, race, table_header, table_row
 
 @contextlib.contextmanager
 def _checkpointed(task: Task) -> Iterator[None]:
-    def forward(block: nn.Module, *args: object, **kwargs: object) -> object:
+    def forward(block: nn.Module, *args: Any, **kwargs: Any) -> object:
         # DenseNet passes a list that it goes on appending to.
         fixed = [list(value) if isinstance(value, list) else value for value in args]
         return checkpoint(type(block).forward, block, *fixed, use_reentrant=False, **kwargs)

@@ -146,7 +146,7 @@ def tensors_on(storage: torch.UntypedStorage) -> int:
 
 def holders_of(tensor: Tensor) -> int:
     """How many references C++ has to a tensor. Python's object is one."""
-    return tensor._use_count()
+    return tensor._use_count()  # type: ignore[attr-defined]
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:
@@ -253,7 +253,7 @@ def is_compiled_node(node: Any) -> bool:
 
 def was_freed(node: Any) -> bool:
     """Whether a backward has let go of what this node saved."""
-    for name in slot_names(type(node)):
+    for name in slot_names(node.__class__):
         if all(slot.data is None for slot in slots(node, name)):
             try:
                 unpack_slots(node, name)

@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 DEVICE = os.environ.get("SAFE_OPS_TEST_DEVICE", "cpu")
 CAN_BUILD = sys.platform != "win32"
 needs_extension = pytest.mark.skipif(not CAN_BUILD, reason="the extension does not build here")
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs fork() or timer signals")
 _ALL = ["cuda" if DEVICE == "cuda" else "cpp", "torch", "triton"] if CAN_BUILD else ["torch"]
 BACKENDS = os.environ.get("SAFE_OPS_TEST_BACKENDS", "").split() or _ALL
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]

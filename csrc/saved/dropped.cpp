@@ -11,9 +11,8 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-// safe_ops/_saved/plans.py has the same rules, and gives the reasons.
-static const int64_t kMostMoved = getenv("MM") ? atoi(getenv("MM")) : 12;
-constexpr int64_t kSmall = 16, kMostSteps = 64;
+// safe_ops/_saved/dropped.py has the same rules, and gives the reasons.
+constexpr int64_t kMostMoved = 12, kSmall = 16, kMostSteps = 64;
 
 // What a tensor is to be rebuilt from, and through.
 struct Plan {

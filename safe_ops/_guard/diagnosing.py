@@ -196,7 +196,7 @@ class _Diagnosis(Policy):
         finally:
             end()
         if found := self._difference(first, again):
-            raise first.error(*found, cause) from cause
+            raise first.error(found[0], found[1], cause) from cause
 
     def _difference(self, first: Trail, again: Trail) -> Any:
         with internals.outside_function_modes(), internals.outside_dispatch_modes():

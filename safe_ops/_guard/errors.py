@@ -110,7 +110,7 @@ class InplaceError(RuntimeError):
 
 
 @functools.cache
-def error_class(stock: type[RuntimeError]) -> type[InplaceError]:
+def error_class(stock: Any) -> type[InplaceError]:
     """An InplaceError that is caught wherever stock's class is."""
     if issubclass(InplaceError, stock):
         return InplaceError
@@ -123,7 +123,7 @@ def error_class(stock: type[RuntimeError]) -> type[InplaceError]:
     )
 
 
-def _unpickle(stock: type[RuntimeError], message: str) -> InplaceError:
+def _unpickle(stock: Any, message: str) -> InplaceError:
     return error_class(stock)(message)
 
 

@@ -42,7 +42,7 @@ def build(
     *,
     tensor: Tensor | None = None,
     cure: str | None = None,
-    stock: type[RuntimeError] = RuntimeError,
+    stock: Any = RuntimeError,
 ) -> InplaceError:
     names = Callers().names(tensor)
     if names.layer:

@@ -58,6 +58,7 @@ def map(
         wide, target = (t.view(-1, other.numel(), repeat) for t in (wide, result))
         other = widen(other)[:, None]
     gate = mask if row.gate else None
+    bits: Tensor | None
     if not form:
         result, bits = row.apply(wide, other, a, b, gate if gate is None else unpack(gate, len(x)))
     elif gate is None:

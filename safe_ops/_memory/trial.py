@@ -118,7 +118,7 @@ def measure(
     def step() -> None:
         nonlocal has_backward
         with _sandboxed(model, (inputs, keywords)), torch.enable_grad():
-            leaves = [parameter for parameter in model.parameters() if parameter.requires_grad]
+            leaves: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
             args, kwargs = _copied((inputs, keywords), leaves)
             with _counting(model, recomputes) as counted:
                 loss = _loss_of(model(*args, **kwargs))

@@ -12,7 +12,14 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import safe_ops
 from safe_ops import InplaceError, StaleParameterWarning, protect
 
-from ..harness import HEARS_EVERY_POINTER, SHOWS_INNER_NODE, STOCK_ERROR, assert_same, copy_all
+from ..harness import (
+    HEARS_EVERY_POINTER,
+    SHOWS_INNER_NODE,
+    STOCK_ERROR,
+    assert_same,
+    copy_all,
+    needs_extension,
+)
 from . import writers
 from .writers import CASES
 
@@ -128,6 +135,7 @@ def test_op_that_fills_a_tensor_after_saving_it(extension, guard, inplace):
         assert_same(torch.autograd.grad(y.sum(), x)[0], -y.detach())
 
 
+@needs_extension
 def test_copies_only_what_is_overwritten_while_needed():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2))
     optimizer = torch.optim.Adam(model.parameters())

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import safe_ops
 
-from ..harness import ROOT, python
+from ..harness import ROOT, needs_posix, python
 from .networks import images, step
 
 
@@ -46,7 +46,9 @@ def patch_worker(worker_id):
     safe_ops.patch()
 
 
-@pytest.mark.parametrize(("method", "setup"), [("fork", None), ("spawn", patch_worker)])
+@pytest.mark.parametrize(
+    ("method", "setup"), [pytest.param("fork", None, marks=needs_posix), ("spawn", patch_worker)]
+)
 def test_dataloader_workers(method, setup):
     safe_ops.patch()
     loader = DataLoader(

@@ -4,7 +4,7 @@ import platform
 
 import pytest
 
-from ..harness import python
+from ..harness import needs_extension, python
 from .contract import Contract
 from .remote import Remote
 
@@ -19,6 +19,7 @@ class TestLoops(Contract):
         remote.close()
 
 
+@needs_extension
 def test_choice_honours_aten_cpu_capability():
     assert "cpp with plain" in python("-m", "safe_ops", ATEN_CPU_CAPABILITY="default").stdout
     if platform.machine() == "x86_64":

@@ -6,6 +6,8 @@ import torch
 import safe_ops
 from safe_ops._kernels import native
 
+from ..harness import needs_extension
+
 ops = torch.ops.safe_ops
 WINDOW = [2, 2, 2, 2, 0, 0, 1, 1]
 
@@ -44,6 +46,7 @@ def test_short_mask_or_bad_order_is_refused(backend):
         ops.max_unpool(torch.ones(1, 2, 2, 3), mask[:5], [0, 1, 2, 3], WINDOW, [4, 6], True)
 
 
+@needs_extension
 def test_extension_checks_sizes_itself():
     kernels, x = native.load_cpu(), torch.randn(100, device="cpu")
     short = torch.zeros(12, dtype=torch.uint8, device="cpu")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import safe_ops
 from safe_ops._ops.attempts import try_max_pool2d
 
-from ..harness import DEVICE, DTYPES, assert_same, saved_bytes, values
+from ..harness import DEVICE, DTYPES, assert_same, needs_extension, saved_bytes, values
 
 
 def pairs(low, high):
@@ -46,6 +46,7 @@ def test_any_window_with_ties_and_nan(backend, shape, window, flags, dtype):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@needs_extension
 def test_overlapping_sums_round_as_stocks_do_on_two_threads(two_threads, layout, dtype):
     x = (
         torch.randn(4, 16, 41, 43, dtype=dtype, device="cpu")

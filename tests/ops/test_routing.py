@@ -12,7 +12,7 @@ from safe_ops._ops import constants
 from safe_ops._ops.attempts import try_node
 from safe_ops._ops.routing import Route, route_activation
 
-from ..harness import DTYPES, values
+from ..harness import DTYPES, needs_extension, values
 
 INPUTS = {
     "plain": lambda x: x,
@@ -29,6 +29,7 @@ INPUTS = {
 
 
 @pytest.mark.parametrize("name", INPUTS)
+@needs_extension
 def test_node_takes_only_what_is_routed_to_it(name):
     backends.extension()
     taken = 0
@@ -52,6 +53,7 @@ def test_constants_round_as_a_tensor_does(dtype):
     assert [constants.rounded(number, dtype) for number in numbers.tolist()] == wanted
 
 
+@needs_extension
 def test_infinite_bound_takes_the_node():
     backends.extension()
     out = try_node("hardtanh", torch.tensor([-1.0, torch.inf]), False, None, 0.0, torch.inf)

@@ -12,7 +12,7 @@ from torch.nn.functional import leaky_relu as imported_leaky_relu
 
 import safe_ops
 
-from ..harness import DEVICE, STOCK_ERROR, assert_same, python, saved_bytes, values
+from ..harness import BACKENDS, DEVICE, STOCK_ERROR, assert_same, python, saved_bytes, values
 
 SPELLINGS = {
     "nn.ReLU": nn.ReLU(),
@@ -151,7 +151,7 @@ def test_process_exits_cleanly_while_patched_and_guarded():
         safe_ops.protect().start()
         y = torch.ones(3, requires_grad=True).relu().exp()
     """
-    for backend in ("cpp", "torch"):
+    for backend in {BACKENDS[0], "torch"}:
         assert python(code=code, SAFE_OPS_BACKEND=backend).stderr == ""
 
 

@@ -10,9 +10,11 @@ from torch.autograd.graph import save_on_cpu
 from safe_ops import InplaceError, diagnose, protect
 from safe_ops import _torch_internals as internals
 
-from ..harness import STOCK_ERROR, python
+from ..harness import STOCK_ERROR, needs_extension, needs_posix, python
 
-each_backend = pytest.mark.parametrize("backend_name", ["cpp", "torch"])
+each_backend = pytest.mark.parametrize(
+    "backend_name", [pytest.param("cpp", marks=needs_extension), "torch"]
+)
 
 
 def overwritten():
@@ -77,6 +79,7 @@ def test_deep_graph_is_freed(backend_name):
 
 @pytest.mark.slow
 @each_backend
+@needs_posix
 def test_fork_while_another_thread_copies(backend_name):
     code = """
         import os, signal, threading, torch, safe_ops
@@ -111,6 +114,7 @@ def test_fork_while_another_thread_copies(backend_name):
 
 @pytest.mark.slow
 @each_backend
+@needs_posix
 def test_started_guard_survives_a_thousand_interrupts(backend_name):
     code = """
         import random, signal, sys, torch, safe_ops
@@ -150,6 +154,7 @@ def test_started_guard_survives_a_thousand_interrupts(backend_name):
     python(code=code, SAFE_OPS_BACKEND=backend_name)
 
 
+@needs_extension
 def test_heap_tuning_has_an_off_switch():
     code = """
         import ctypes, torch, safe_ops
