@@ -21,6 +21,7 @@ from .._saved.records import storage_of
 from .attributes import tensors_in
 
 BACKWARDS = Tensor.backward, torch.autograd.backward, torch.autograd.grad
+_ACCESSORS = "__get__", "__set__"
 
 
 class Event(NamedTuple):
@@ -74,17 +75,13 @@ class Calls(TorchFunctionMode):
         self._observer = observer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() or getattr(func, "__name__", "") in _ACCESSORS:
             return func(*args, **kwargs or {})
         return self._follow(func, args, kwargs or {})
 
     @internals.never_compiled
     def _follow(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if (
-            getattr(func, "__name__", "") == "__get__"
-            or internals.in_tracing_mode()
-            or internals.is_transforming()
-        ):
+        if internals.in_tracing_mode() or internals.is_transforming():
             return func(*args, **kwargs)
         observer, inputs = self._observer, list(tensors_in((*args, *kwargs.values())))
         with internals.outside_function_modes():

@@ -144,6 +144,10 @@ def test_started_guard_survives_a_thousand_interrupts(backend_name):
                     is_armed = False
                 except KeyboardInterrupt:
                     is_armed = False
+                except SystemError as error:
+                    # An in-place op calls any function mode once, and leaves its error pending.
+                    is_armed = False
+                    assert wanted == "diagnosed" and type(error.__cause__) is KeyboardInterrupt
                 # An interrupt can break stock's own no_grad.
                 torch.set_grad_enabled(True)
             assert overwritten() == wanted
