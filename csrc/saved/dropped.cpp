@@ -3,7 +3,6 @@
 #include <ATen/ops/empty_strided.h>
 #include <torch/csrc/autograd/engine.h>
 
-#include "history.h"
 #include "lock.h"
 
 namespace safe_ops::saved {
@@ -212,7 +211,8 @@ at::Tensor Dropped::unpack() {
   }
   // Only torch's own backwards are sure to leave what they are given as it is.
   const auto node = autograd::get_current_node();
-  const bool is_read_only = node && !history::is_python_function(*node);
+  const bool is_read_only = node && std::string_view(typeid(*node.get()).name())
+                                        .starts_with("N5torch8autograd9generated");
   if (Rebuilder::is_borrowed(memory) || (memory.use_count() > 1 && !is_read_only))
     memory = Region(Span{0, contents_->bytes}).view(memory).clone().storage();
   return region_.view(std::move(memory), 0, true);

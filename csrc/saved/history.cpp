@@ -173,6 +173,11 @@ void pop_frame() {
   frames.pop_back();
 }
 
+// torch does not export this class, so only its type's name can be compared.
+bool is_python_function(const autograd::Node& node) {
+  return std::string_view(typeid(node).name()) == "N5torch8autograd6PyNodeE";
+}
+
 // A Function that has saved nothing may run after the last record has gone.
 void keep_until_backward_ends() {
   thread_local int kept_for = -1;
@@ -210,11 +215,6 @@ void after_backward(const at::RecordFunction& call, at::ObserverContext*) {
 }
 
 }  // namespace
-
-// torch does not export this class, so only its type's name can be compared.
-bool is_python_function(const autograd::Node& node) {
-  return std::string_view(typeid(node).name()) == "N5torch8autograd6PyNodeE";
-}
 
 // Unlike no_grad, a Function switches forward-mode gradients off as well.
 bool in_function_forward() {

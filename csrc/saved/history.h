@@ -8,7 +8,6 @@
 #pragma once
 
 #include <ATen/record_function.h>
-#include <torch/csrc/autograd/function.h>
 
 #include "region.h"
 
@@ -31,7 +30,6 @@ struct Rerun {
 // Runs Python, which raises if the backward must not go on.
 void judge(const Rerun& rerun);
 
-bool is_python_function(const torch::autograd::Node& node);
 bool in_function_forward();
 // Whether a write now could be read by a later recomputation.
 bool is_of_interest();

@@ -1,5 +1,6 @@
 """protect() lets the views that stock bans be written: pieces, and a Function's outputs."""
 
+import contextlib
 import pickle
 
 import pytest
@@ -146,3 +147,20 @@ def test_checkpoint_is_cured_again_after_the_block(extension):
     with protect():
         outs = block(x), checkpoint(block, x, use_reentrant=False)
     assert_same(*(torch.autograd.grad(out.sum(), x) for out in outs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("guard", [protect, safe_ops.diagnose, contextlib.nullcontext])
+def test_what_has_run_under_a_guard_still_compiles_and_exports(extension, guard):
+    class Gate(nn.Module):
+        def forward(self, x):
+            left, right = Reverse.apply(x).chunk(2, 1)
+            return sum((left * ReshapedExp.apply(right)).unbind(0))
+
+    x, model = torch.randn(2, 6, requires_grad=True), Gate()
+    wanted = torch.autograd.grad(protect(model)(x).sum(), x)
+    torch.compiler.reset()
+    with guard():
+        out = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)(x)
+        torch.testing.assert_close(torch.autograd.grad(out.sum(), x), wanted)
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), out)
