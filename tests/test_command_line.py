@@ -75,7 +75,9 @@ def test_keep_going_lists_the_faults_and_fails_even_if_the_script_exits_well(scr
 
 def test_run_recomputes(script):
     script.write_text(
-        "import torch\nx = torch.ones(2, requires_grad=True)\nx.exp().mul_(2).sum().backward()\n"
+        "import torch\n"
+        "x = torch.ones(2, requires_grad=True) @ torch.eye(2)\n"
+        "(x.sin() + x.exp().mul_(2)).sum().backward()\n"
     )
     assert STOCK_ERROR in python(*RUN, script, status=1).stderr
     python(*RUN, "--recompute", script)

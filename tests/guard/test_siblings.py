@@ -119,7 +119,7 @@ def test_backward_may_reuse_a_gradient_of_its_own(extension, name):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_sound_checkpoints_are_no_fault(extension, reentrant, autocast):
-    layer = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16), nn.BatchNorm1d(3), nn.RReLU())
+    layer = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16), nn.RReLU(), nn.BatchNorm1d(3))
     x = torch.randn(5, 3, 8, requires_grad=True)
     with diagnose() as guard, warnings.catch_warnings():
         warnings.simplefilter("error")
