@@ -33,12 +33,25 @@ def scatter(points: dict[str, dict[str, tuple[float, float]]], path: Path) -> No
         axes.plot(*zip(*row.values(), strict=True), color="#dddddd", linewidth=0.8, zorder=0)
     for rival, colour in zip(next(iter(points.values())), ("#1f6fb4", "#808080"), strict=True):
         axes.scatter(
-            *zip(*(row[rival] for row in points.values()), strict=True), color=colour, label=rival
+            *zip(*(row[rival] for row in points.values()), strict=True),
+            s=110,
+            color=colour,
+            label=rival,
         )
-    for label, row in points.items():
-        axes.annotate(
-            label, next(reversed(row.values())), (5, -3), textcoords="offset points", fontsize=7
-        )
+    for number, row in enumerate(points.values(), 1):
+        for point in row.values():
+            axes.annotate(str(number), point, ha="center", va="center", color="white", fontsize=6)
+    key = "\n".join(f"{number}  {label}" for number, label in enumerate(points, 1))
+    axes.text(
+        0.99,
+        0.83,
+        key,
+        transform=axes.transAxes,
+        ha="right",
+        va="top",
+        multialignment="left",
+        fontsize=8,
+    )
     axes.scatter(1, 1, color="black", marker="x", label="stock")
     axes.set(
         xlabel="time, as a share of stock's",
