@@ -32,12 +32,8 @@ def scatter(points: dict[str, dict[str, tuple[float, float]]], path: Path) -> No
     for row in points.values():
         axes.plot(*zip(*row.values(), strict=True), color="#dddddd", linewidth=0.8, zorder=0)
     for rival, colour in zip(next(iter(points.values())), ("#1f6fb4", "#808080"), strict=True):
-        axes.scatter(
-            *zip(*(row[rival] for row in points.values()), strict=True),
-            s=110,
-            color=colour,
-            label=rival,
-        )
+        times, peaks = zip(*(row[rival] for row in points.values()), strict=True)
+        axes.scatter(times, peaks, s=110, color=colour, label=rival)
     for number, row in enumerate(points.values(), 1):
         for point in row.values():
             axes.annotate(str(number), point, ha="center", va="center", color="white", fontsize=6)

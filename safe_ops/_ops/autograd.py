@@ -1,4 +1,4 @@
-"""The autograd Function of every one-bit op. csrc/ops/node.cpp is its C++ twin.
+"""The autograd Function of every one-bit op. csrc/ops/activation.cpp is its C++ twin.
 
 Forward saves a packed mask and nothing of the input or output. Backward applies that
 mask to the gradient, which is linear and diagonal, and so its own backward.

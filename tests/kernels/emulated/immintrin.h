@@ -1,6 +1,6 @@
-// The eight AVX-512 intrinsics that csrc/cpu/isa_avx512.h uses, lane by lane. QEMU has
-// no AVX-512, so on other processors the loops are run at their real width through
-// these.
+// The eight AVX-512 intrinsics that csrc/kernels/cpu/isa_avx512.h uses, lane by lane.
+// QEMU has no AVX-512, so on other processors the loops are run at their real width
+// through these.
 #pragma once
 
 #include "kernels/scalars.h"
