@@ -59,6 +59,26 @@ def is_wrapper(tensor: Tensor) -> bool:
     )
 
 
+@functools.cache
+def _usual_keys() -> tuple[int, int]:
+    """The dispatch keys of an ordinary CPU tensor, and those that every thread adds."""
+
+    def bits(*names: str) -> int:
+        sets = (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)) for name in names)
+        return functools.reduce(lambda a, b: a | b, sets).raw_repr()
+
+    tensor = bits("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU")
+    return tensor, bits("BackendSelect", "ADInplaceOrView")
+
+
+def is_unwatched_cpu_tensor(tensor: Tensor) -> bool:
+    """Whether ops on it go straight to the CPU's kernels: no wrapper, mode, tracer or transform."""
+    keys = torch._C._dispatch_keys(tensor), torch._C._dispatch_tls_local_include_set()
+    if (keys[0].raw_repr(), keys[1].raw_repr()) != _usual_keys():
+        return False
+    return not (torch._C._is_torch_function_mode_enabled() or in_dual_level() or is_profiling())
+
+
 def has_python_dispatch(tensor: Tensor) -> bool:
     return torch._C._dispatch_keys(tensor).has(torch.DispatchKey.Python)
 

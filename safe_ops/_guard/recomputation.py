@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch_internals as internals
-from .._ops import autograd, pooling, scatter
+from .._ops import autograd, dense, pooling, scatter
 from .._saved import sites, watcher
 from .._saved.records import Culprit, Record, Snapshot
 from .errors import InplaceError, stale_read
@@ -31,6 +31,7 @@ from .errors import InplaceError, stale_read
 OUR_FUNCTIONS = (
     autograd.SafeMask,
     autograd.SafeMaskGradient,
+    dense.SafeMask,
     pooling.SafeMaxPool,
     scatter.SafeScatter,
 )

@@ -137,6 +137,11 @@ def _while_capturing() -> Backend:
     return Backend("torch", cast(Kernels, reference), "a CUDA graph is being captured")
 
 
+def is_plain(kind: str) -> bool:
+    """Whether plain PyTorch has been chosen for this kind of device."""
+    return kind in _chosen and _chosen[kind].name == "torch"
+
+
 def extension() -> Any:
     """The C++ extension, or None where the CPU does without it."""
     backend = _chosen.get("cpu") or backend_for(torch.device("cpu"))

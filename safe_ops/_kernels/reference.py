@@ -13,23 +13,12 @@ def _shifts(like: Tensor) -> Tensor:
     return torch.arange(8, dtype=torch.uint8, device=like.device)
 
 
-# Multiplying eight bytes of 0 or 1 by this gathers them in the top byte, the first lowest.
-_GATHER = 0x0102040810204080
-
-
 def pack(flags: Tensor, invert: bool, mask: Tensor) -> None:
     padded = flags.new_zeros(mask.numel() * 8)
     torch.logical_not(flags, out=padded[: flags.numel()])
     if not invert:
         padded[: flags.numel()].logical_not_()
-    _pack_own(padded, mask)
-
-
-def _pack_own(flags: Tensor, mask: Tensor) -> None:
-    """Pack flags that an op has just made, and overwrite them."""
-    if flags.numel() % 8:
-        flags = F.pad(flags, (0, -flags.numel() % 8))
-    mask.copy_(flags.view(torch.int64).mul_(_GATHER).bitwise_right_shift_(56))
+    mask.copy_(vectorised.packed(padded))
 
 
 def unpack(mask: Tensor, count: int) -> Tensor:
@@ -69,7 +58,7 @@ def map(
     if result is not out:
         out.copy_(result.view(-1))
     if row.activation and mask is not None and bits is not None:
-        _pack_own(bits if other is None else bits.view(-1), mask)
+        mask.copy_(vectorised.packed(bits if other is None else bits.view(-1)))
 
 
 def argmax(x: Tensor, index: Tensor) -> None:

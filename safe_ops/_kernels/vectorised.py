@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 aten = torch.ops.aten
 _threshold_backward = aten.threshold_backward.grad_input
@@ -18,11 +19,25 @@ _threshold_backward = aten.threshold_backward.grad_input
 _BITS = torch.frombuffer(
     bytearray(byte >> bit & 1 for byte in range(256) for bit in range(8)), dtype=torch.int64
 )
+# Multiplying eight bytes of 0 or 1 by this gathers them in the top byte, the first lowest.
+_GATHER = 0x0102040810204080
+
+
+def packed(flags: Tensor) -> Tensor:
+    """The bytes of a mask, each in the low end of an int64. The flat flags are overwritten."""
+    if flags.numel() % 8:
+        flags = F.pad(flags, (0, -flags.numel() % 8))
+    return flags.view(torch.int64).mul_(_GATHER).bitwise_right_shift_(56)
+
+
+def unpacked(mask: Tensor) -> Tensor:
+    """A byte for each bit."""
+    return _BITS.index_select(0, mask.int()).view(torch.int8)
 
 
 def gate_of(mask: Tensor, gate: Tensor) -> Tensor:
     """Fill gate with the bits of a mask, as ones and zeros."""
-    bits = _BITS.index_select(0, mask.int()).view(torch.int8)
+    bits = unpacked(mask)
     return gate.copy_(bits[: gate.numel()] if gate.numel() % 8 else bits)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import autograd, node, pooling
+from . import autograd, dense, node, pooling
 from .inplace import prepare_write
 from .routing import Route, route, route_activation
 
@@ -19,14 +19,12 @@ def try_node(formula: str, input: Any, inplace: Any, operand: Any, *constants: A
 
 def try_activation(formula: str, input: Tensor, inplace: bool, *constants: Any) -> Tensor | None:
     """The result of an activation, or None where the stock op should run."""
-    # This spells try_node out, to spare the hottest path a call.
-    out = (
-        None
-        if is_dynamo_compiling()
-        else node.ops.activate(formula, input, inplace, None, *constants)
-    )
-    if out is not None:
-        return out
+    if not is_dynamo_compiling():  # This spells try_node out, to spare the hottest path a call.
+        out = node.ops.activate(formula, input, inplace, None, *constants)
+        if out is None:
+            out = dense.try_activate(formula, input, inplace, *constants)
+        if out is not None:
+            return out
     way = route_activation(formula, input, *constants)
     if way is Route.EAGER or way is Route.COMPILED:
         return autograd.run(formula, way, formula, input, inplace, None, *constants)

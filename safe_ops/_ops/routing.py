@@ -1,7 +1,7 @@
 """The one place that decides how a call runs.
 
-The C++ node is a shortcut and decides nothing: it takes only calls that this would send to
-``EAGER`` or ``UNRECORDED``, and gives the same result.
+The C++ node and dense.py are shortcuts and decide nothing: they take only calls that this would
+send to ``EAGER`` or ``UNRECORDED``, and give the same result.
 """
 
 import enum

@@ -76,7 +76,6 @@ class Snapshot:
         self.is_parameter = base.is_leaf and (
             base.requires_grad or isinstance(base, torch.nn.Parameter)
         )
-        self._is_leaf = base.is_leaf
         self.is_unread = False  # Only its node can tell: see exemptions.py.
         self.producer = self.witness.producer if self.witness else -1
         if not self.witness and not base.is_leaf and Snapshot.nodes_seen < self.MOST_NODES:
@@ -112,7 +111,8 @@ class Snapshot:
         return self._checksum is not None and _share_memory(self._copy, self._alias)
 
     def loss(self) -> str | None:
-        if self._checksum is None or not (self._is_leaf or self.version_moved()):
+        # On a GPU the answer would synchronise, so it is only asked for where there is a sign.
+        if self._checksum is None or not (self._copy.is_cpu or self.version_moved()):
             return None
         with internals.outside_dispatch_modes():
             is_intact = torch.equal(sharing.checksum(self._copy), self._checksum)

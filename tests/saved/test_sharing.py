@@ -101,3 +101,14 @@ def test_write_through_an_old_pointer_is_refused(extension):
     ctypes.memset(pointer, 0, 4)
     with pytest.raises(InplaceError, match="pointer taken before"):
         loss.backward()
+
+
+def test_write_through_an_old_pointer_to_a_result_is_refused(extension):
+    x = torch.ones(COUNT, requires_grad=True)
+    y = x + 1
+    pointer = y.data_ptr()
+    with protect():
+        loss = y.sin().sum()
+    ctypes.memset(pointer, 0, 4)
+    with pytest.raises(InplaceError, match="pointer taken before"):
+        loss.backward()
