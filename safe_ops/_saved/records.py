@@ -172,6 +172,8 @@ def differs(record: Record, copy: Tensor | None, values: Tensor | None) -> bool:
     """
     if copy is None or record.strides is None:
         return False
+    if isinstance(record, Snapshot) and values is record.live() and record.is_shared():
+        return False
     if values is None or values.shape != record.shape:
         return True
     return not are_identical(copy, _unexpanded(values, record.strides))
