@@ -28,7 +28,9 @@ class SafeFusedMask(torch.autograd.Function):
         # op's output, and be overwritten. It never recomputes a flip, and this one is free.
         ctx.save_for_backward(bits.flip([]))
         ctx.formula, ctx.a = row.backward, a
-        return out.to(input.dtype)
+        # If a Function returns the very tensor of an earlier op, as a cast to its own type does,
+        # Dynamo in torch 2.11 gives it a gradient of zero. The compiler removes the copy.
+        return out.to(input.dtype, copy=True)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -5,9 +5,12 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor import metrics
 from torch._inductor.utils import run_and_get_code
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import safe_ops
+from safe_ops._kernels.formulas import FORMULAS
+from safe_ops._ops.compiled import SafeFusedMask
 
 from ..harness import STOCK_ERROR, python
 from ..table import each_op
@@ -78,6 +81,23 @@ def test_every_op_survives_a_write_after_the_region(op, inplace):
     got = compiled(x).add_(1)
     assert_close(got, wanted)
     assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (got, wanted)))
+
+
+@pytest.mark.parametrize("formula", [name for name in FORMULAS if name != "copy"])
+def test_traced_result_is_the_tensor_of_one_op_alone(formula):
+    # Otherwise Dynamo in torch 2.11 gives it a gradient of zero, and CI runs later versions.
+    results = []
+
+    class Record(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            results.append(func(*args, **kwargs or {}))
+            return results[-1]
+
+    x = torch.randn(9, requires_grad=True)
+    operand = x > 0 if FORMULAS[formula].gate else x.detach()
+    with Record():
+        out = SafeFusedMask.apply(x, operand, formula, 0.1, 0.5)
+    assert sum(result is out for result in results) == 1
 
 
 def test_inductor_runs_all_the_ops_together():
