@@ -230,7 +230,7 @@ class Recorder(internals.DispatchMode):
                 sharing.stop_sharing(tensor)  # CUDA's multi-tensor kernels do not ask.
         with internals.inner_version_bumps(func) if written else contextlib.nullcontext():
             result = func(*args, **kwargs)
-        if not records:
+        if not records or func.overloadpacket.__name__ in sharing.NEVER_SHARED:
             return result
         listed = result if isinstance(result, list | tuple) else [result]
         with internals.outside_dispatch_modes():

@@ -78,15 +78,16 @@ class Snapshot:
         )
         self.is_unread = False  # Only its node can tell: see exemptions.py.
         self.producer = self.witness.producer if self.witness else -1
+        node = None
         if not self.witness and not base.is_leaf and Snapshot.nodes_seen < self.MOST_NODES:
             Snapshot.nodes_seen += 1
-            self.producer = internals.sequence_number(base.grad_fn)
+            self.producer = internals.sequence_number(node := base.grad_fn)
         self.saved_at, self.saved_site = watcher.now(module), sites.here()
         self.heard = Culprit()  # Where there is no witness, others fill this in.
         self.base = weakref.ref(base)
         self.version = internals.version_of(tensor)
         with internals.outside_dispatch_modes(tensor):
-            lazy = sharing.lazy_copy(tensor, base) if is_lazy and self.storage else None
+            lazy = sharing.lazy_copy(tensor, base, node) if is_lazy and self.storage else None
             self._alias = tensor.detach()
             self._checksum = None if lazy is None else sharing.checksum(lazy)
             self._copy = _unexpanded(self._alias if lazy is None else lazy, self.strides)

@@ -17,6 +17,9 @@ from .. import _torch_internals as internals
 
 # Below this a plain copy is quicker, and has none of these conditions.
 FEWEST_BYTES = 64 << 10
+# Kernels that ask for a writable pointer inside a parallel loop, where torch refuses to end the
+# sharing. What they read there is a vector that their forward made: each such op, with its node.
+NEVER_SHARED = {"_ctc_loss": "CtcLossBackward"}
 _copies: Counter[int] = Counter()  # Of each storage.
 
 
@@ -91,9 +94,17 @@ def copy_on_write(tensor: Tensor) -> Tensor | None:
         return None
 
 
-def lazy_copy(tensor: Tensor, base: Tensor) -> Tensor | None:
-    """The same for a tensor of unknown past, if that is safe and worth it."""
-    return share(tensor) if tensor.nbytes >= FEWEST_BYTES and _may_share(tensor, base) else None
+def lazy_copy(tensor: Tensor, base: Tensor, node: Any) -> Tensor | None:
+    """The same for a tensor of unknown past, if that is safe and worth it.
+
+    ``node`` is the one that made the base, or None if that is not known.
+    """
+    if tensor.nbytes < FEWEST_BYTES:
+        return None
+    is_made_vector = base.dim() == 1 and not base.is_leaf
+    if is_made_vector and (node is None or node.name().startswith((*NEVER_SHARED.values(),))):
+        return None
+    return share(tensor) if _may_share(tensor, base) else None
 
 
 def release(key: int, original: torch.UntypedStorage | None) -> None:

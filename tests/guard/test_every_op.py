@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import safe_ops
+from safe_ops._saved import sharing
 
 from ..ops.test_opinfo import op_infos
 
@@ -27,8 +28,8 @@ def gradients(info, sample):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("extension", ["cpp"], indirect=True)
-def test_guards_change_no_ops_gradient(extension):
+def test_guards_change_no_ops_gradient(extension, monkeypatch):
+    monkeypatch.setattr(sharing, "FEWEST_BYTES", 0)  # The samples are small.
     compared = 0
     for info in op_infos().values():
         if torch.float64 not in info.supported_backward_dtypes("cpu"):
@@ -49,3 +50,22 @@ def test_guards_change_no_ops_gradient(extension):
                 torch.testing.assert_close(got, wanted, equal_nan=True, msg=info.name)
             compared += 1
     assert compared > 700
+
+
+@pytest.mark.parametrize("guard", [safe_ops.protect, safe_ops.recompute])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_kernel_that_asks_for_a_pointer_in_a_parallel_loop(extension, guard, reduction, is_inside):
+    count = sharing.FEWEST_BYTES // 4
+    x = torch.randn(3, count, 4, requires_grad=True)
+    labels = torch.ones(count, 1, dtype=torch.long), [3] * count, [1] * count
+
+    def loss():
+        return torch.nn.functional.ctc_loss(x.log_softmax(2), *labels, 0, reduction).square().sum()
+
+    with guard():
+        result = loss()
+        got = torch.autograd.grad(result, x) if is_inside else None
+    torch.testing.assert_close(
+        got or torch.autograd.grad(result, x), torch.autograd.grad(loss(), x)
+    )
