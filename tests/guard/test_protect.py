@@ -126,7 +126,10 @@ def test_storage_that_is_freed_and_refilled_is_not_copied_empty(extension):
 
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("guard", [protect, safe_ops.diagnose])
-def test_op_that_fills_a_tensor_after_saving_it(extension, guard, inplace):
+def test_op_that_fills_a_tensor_after_saving_it(extension, guard, inplace, request):
+    # This fills new memory with NaN. It might otherwise hold the last test's very same noise.
+    torch.use_deterministic_algorithms(True)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     x = -torch.ones(50, requires_grad=True)
     # Where CopySlices hides its op and there is no watcher, the noise cannot be told.
     is_hidden = inplace and not (extension or SHOWS_INNER_NODE)
