@@ -36,7 +36,7 @@ def test_dotted_name_has_not_moved(name):
 def test_every_function_has_its_behaviour_tested():
     tested = set(re.findall(r"internals\.(\w+)", Path(__file__).read_text()))
     defined = {node.name for node in TREE.body if isinstance(node, ast.FunctionDef)}
-    assert {name for name in defined - tested if not name.startswith("_")} == set()
+    assert defined - tested == set()
 
 
 def within(context, probe):
@@ -54,6 +54,11 @@ class Recorder(internals.DispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.seen.append(func)
         return func(*args, **kwargs or {})
+
+
+def test_usual_keys_are_those_of_a_new_tensor_and_thread():
+    keys = torch._C._dispatch_keys(torch.ones(2)), torch._C._dispatch_tls_local_include_set()
+    assert internals._usual_keys() == tuple(each.raw_repr() for each in keys)
 
 
 def test_unwatched_cpu_tensor():
