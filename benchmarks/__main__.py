@@ -12,7 +12,7 @@ import safe_ops
 
 from .timing import warm_the_heap
 
-PARTS = ("ops", "steps", "guard", "growth", "memory", "recompute")
+PARTS = ("ops", "norm", "fuse", "steps", "guard", "growth", "memory", "recompute")
 
 
 def _part(name: str) -> Any:
@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default"
     )
-    parser.add_argument("--device", default="cpu", help="for ops, steps, guard and recompute")
+    parser.add_argument("--device", default="cpu", help="for all but growth and memory")
     parser.add_argument("--seconds", type=float, default=3.0, help="spent timing each op")
     parser.add_argument("--only", default="", help="run the rows whose label holds this text")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
@@ -52,6 +52,10 @@ def main() -> None:
         if options.plots and speedups:
             label = "eager's time over this one's, forward plus backward (more is better)"
             _part("plots").draw(speedups, label, options.plots / "speed.png", log=True)
+    if "norm" in parts:
+        _part("fusion").run_ops(device, seconds, not options.no_compile, only)
+    if "fuse" in parts:
+        _part("fusion").run_steps(device, seconds, not options.no_compile, only)
     if "steps" in parts:
         _part("steps").run(device, seconds, only)
     if "guard" in parts:

@@ -14,7 +14,7 @@ from safe_ops._memory.allocations import live_and_peak
 
 from .models import TASKS, Task
 from .steps import Context
-from .timing import Work, race, table_header, table_row
+from .timing import Work, against, race, table_header, table_row
 
 
 @contextlib.contextmanager
@@ -45,10 +45,6 @@ def _step(task: Task, context: Context) -> Work:
             task.loss().backward()
 
     return step
-
-
-def _against(share: float, target: float | None) -> str:
-    return f"{share:.2f}" + (f" ({target}{' MISSED' * (share > target)})" if target else "")
 
 
 def _host_time(device: str, seconds: float) -> None:
@@ -102,8 +98,8 @@ def run(device: str, seconds: float, only: str) -> dict[str, dict[str, tuple[flo
         table_row(
             label,
             f"{peaks['stock'] / 1e6:.0f}",
-            _against(ours[1], peak_target),
-            _against(ours[0], time_target),
+            against(ours[1], peak_target),
+            against(ours[0], time_target),
             *theirs[::-1],
             *(peaks[name] / peaks["stock"] for name in ("convert()", "both")),
         )

@@ -5,6 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <cstring>
 #include <string_view>
@@ -21,6 +22,18 @@ inline bool is_ordinary(const at::Tensor& t) {
       {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::ADInplaceOrView,
        DispatchKey::AutogradCPU, DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA});
   return kOrdinary.isSupersetOf(t.key_set());
+}
+
+// No tracer or transform is waiting to see the ops that run. A dispatch mode may be.
+inline bool thread_is_untraced() {
+  using c10::DispatchKey;
+  using Key = c10::impl::TorchDispatchModeKey;
+  const c10::DispatchKeySet modes(
+      {DispatchKey::Python, DispatchKey::PythonTLSSnapshot});
+  for (const Key key : {Key::FAKE, Key::PROXY, Key::FUNCTIONAL})
+    if (c10::impl::TorchDispatchModeTLS::get_mode(key)) return false;
+  return (c10::default_included_set | modes)
+      .isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_);
 }
 
 // A kernel of ours at AutogradCPU and AutogradCUDA leaves stock's to be found under

@@ -3,7 +3,7 @@
 from . import _neighbours, functional, modules  # noqa: F401  Pickles look for the first here.
 from ._guard import InplaceError, StaleParameterWarning, diagnose, protect
 from ._kernels.backends import active_backend
-from ._memory.convert import convert, revert
+from ._memory.convert import convert, fuse, revert
 from ._memory.recompute import recompute
 from ._memory.report import memory_report
 from ._patch.patching import is_patched, patch, unpatch
@@ -18,6 +18,7 @@ __all__ = [
     "active_backend",
     "convert",
     "diagnose",
+    "fuse",
     "is_patched",
     "memory_report",
     "patch",

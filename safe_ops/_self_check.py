@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from . import functional, modules
 from ._guard import InplaceError, diagnose, protect
-from ._memory.convert import convert, revert
+from ._kernels.backends import backend_for, has_norms
+from ._memory.convert import convert, fuse, revert
 from ._memory.recompute import recompute
 from ._memory.report import memory_report
 from ._ops import stock
@@ -43,7 +44,7 @@ def _ops(device: torch.device) -> None:
     def bound(function: Callable[..., Tensor], name: str) -> Layer:
         return lambda x: function(x, *arguments.get(name, ()))
 
-    for name in functional.__all__:
+    for name in set(functional.__all__) - {"batch_norm_act"}:
         theirs = getattr(stock, name, None) or getattr(nn.functional, name)
         _compare(bound(getattr(functional, name), name), bound(theirs, name), device)
 
@@ -67,6 +68,17 @@ def _network() -> nn.Module:
 
 def _convert(device: torch.device) -> None:
     _compare(convert(_network()), revert(convert(_network())), device)
+
+
+def _fuse(device: torch.device) -> None:
+    model = nn.Sequential(nn.BatchNorm1d(6), nn.SiLU()).to(device)
+    wanted = _gradient(model, device, overwrites=False)
+    for layer in (fuse(model), modules.SafeBatchNormAct1d(6, device=device, activation="silu")):
+        if not torch.allclose(_gradient(layer, device, overwrites=True), wanted, atol=1e-4):
+            raise RuntimeError("its gradient differs from stock PyTorch's")
+    backend = backend_for(device)
+    if backend.name in ("cpp", "cuda") and not has_norms(device):
+        raise RuntimeError("its kernels have failed their check")
 
 
 def _memory_report(device: torch.device) -> None:
@@ -100,6 +112,7 @@ def checks(device: torch.device) -> dict[str, Callable[[], None]]:
         "the Safe modules": _modules,
         "patch()": _patch,
         "convert()": _convert,
+        "fuse()": _fuse,
         "memory_report()": _memory_report,
         "recompute()": _recompute,
         "protect()": _protect,

@@ -1,4 +1,4 @@
-"""The ops, as functions. Each saves at most one bit per element for backward."""
+"""The ops, as functions. None saves its output, which may therefore be overwritten."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ._ops import autograd, checks, constants, draws, fx, node, scatter, stock
+from ._ops import autograd, checks, constants, draws, fx, node, norm, scatter, stock
 from ._ops.attempts import is_served, run_routed, try_activation, try_max_pool2d, try_node
 from ._ops.inplace import prepare_write
-from ._ops.routing import Route, is_capturing_graph, is_recording, route_call
+from ._ops.routing import Route, is_capturing_graph, is_recording, route, route_call
 from ._torch import stock as original
 
 __all__ = [
     "add_relu",
+    "batch_norm_act",
     "dropout",
     "hardtanh",
     "leaky_relu",
@@ -291,3 +292,55 @@ def relu_max_pool2d(
     if out is not None:
         return out
     return original.max_pool2d(relu(input), *options, return_indices)  # type: ignore[call-overload]
+
+
+@_scripts_as(stock.batch_norm_act)
+def batch_norm_act(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = "relu",
+    negative_slope: float = 0.01,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Apply ``activation(batch_norm(input, ...) + residual)`` as one op.
+
+    Args:
+        activation: ``"relu"``, ``"relu6"``, ``"leaky_relu"``, ``"silu"``, ``"hardswish"`` or None.
+        negative_slope: that of ``"leaky_relu"``.
+        residual: a tensor that broadcasts with ``input``.
+
+    The other arguments are those of :func:`torch.nn.functional.batch_norm`. It sums in another
+    order than stock, so the last digits differ. It saves ``input`` and the statistics, and with a
+    residual one bit per element.
+
+    >>> batch_norm_act(torch.tensor([[1.0], [3.0]]), None, None, training=True)
+    tensor([[0.0000],
+            [1.0000]])
+    """
+    op = "batch_norm_act"
+    checks.check_tensor(op, "input", input)
+    norm.check_activation(op, activation, negative_slope)
+    options: Any = running_mean, running_var, weight, bias, training, momentum, eps
+    slope = constants.plain(negative_slope)
+    # After a residual, only the sum itself can tell a smooth activation's slope.
+    fused = None if residual is not None and activation in norm.SMOOTH else activation
+    out = norm.try_batch_norm(input, *options, fused, slope, residual)
+    if out is None:
+        if residual is not None:
+            norm.check_residual(op, input, residual)
+        out = stock.batch_norm_act(input, *options, None, slope, residual)  # type: ignore[call-arg]
+    elif fused == activation:
+        return out
+    inplace = route(out) is Route.EAGER
+    if activation == "leaky_relu":
+        return leaky_relu(out, slope, inplace)
+    if activation in ("relu", "relu6"):
+        return relu(out, inplace) if activation == "relu" else relu6(out, inplace)
+    return original.activation_named(out, activation, slope)

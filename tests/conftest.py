@@ -6,7 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import safe_ops
-from safe_ops._kernels import backends
+from safe_ops._kernels import backends, norms
 
 from .harness import BACKENDS, CAN_BUILD, DEVICE, HAS_NATIVE_ENGINE, use_backend
 
@@ -26,6 +26,7 @@ settings.load_profile("seeded")
 
 # Tests switch backends thousands of times, and one check of each is enough.
 backends.check = functools.cache(backends.check)
+norms.check = functools.cache(norms.check)
 
 
 @pytest.fixture(autouse=True)

@@ -33,6 +33,10 @@ struct BFloat16 {
   uint16_t bits;
 };
 
+SAFE_OPS_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+SAFE_OPS_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+SAFE_OPS_INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+
 template <class To, class From>
 SAFE_OPS_INLINE To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -13,8 +13,6 @@ namespace {
 // Up to this size, writing out a broadcast addend costs less than a call from Python.
 constexpr int64_t kMostSpeltOut = 1 << 16;
 
-std::atomic<Recorder> recorder{nullptr};
-
 // The second input is the addend, or the mask of a gated formula.
 Replay replay_of(const Call& call, const Order& order) {
   return [call, order](std::vector<at::Tensor>& inputs, bool owns_first) {
@@ -32,18 +30,19 @@ Replay replay_of(const Call& call, const Order& order) {
   };
 }
 
-struct MaskBackward final : Backward {
+struct MaskBackward final : LinearBackward {
   Call call{};
   // Stock's gradient has the layout of the activation, but for some ops that of grad.
   bool follows_grad = false;
 
   std::vector<int64_t> settings() const override {
-    return {call.formula, std::bit_cast<int64_t>(call.a), follows_grad};
+    return {call.formula, std::bit_cast<int64_t>(call.a), follows_grad, int64_t(live)};
   }
   python::Producer blank() const override {
     const auto node = make_node<MaskBackward>();
     node->call = call;
     node->follows_grad = follows_grad;
+    node->live = live;
     return node;
   }
 
@@ -71,7 +70,7 @@ struct MaskBackward final : Backward {
     const auto node = make_node<MaskBackward>();
     node->call = call;
     node->set_next_edges(std::move(edges));
-    attach(node, out, false, bits, dims);
+    attach(node, out, false, {bits, dims});
     return out;
   }
 
@@ -102,8 +101,6 @@ bool stock_saves_output(int formula, bool inplace) {
 }
 
 }  // namespace
-
-void set_recorder(Recorder given) { recorder = given; }
 
 at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
                         const at::Tensor& operand) {
@@ -153,14 +150,10 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
     return Made{out, replay_of(call, order),
                 std::vector<at::Tensor>(traits.gate != Gate::kNone, mask)};
   };
-  if (const Recorder listening = recorder.load(); listening && record) {
-    const std::array<at::Tensor, 2> inputs{x, other};
-    listening({inputs.data(), size_t{1} + other.defined()}, run);
-  } else {
-    run(false);
-  }
+  const std::array<at::Tensor, 2> inputs{x, other};
+  run_recorded({inputs.data(), size_t{1} + other.defined()}, record, run);
   if (!record) return out;
-  Backward::attach(node, out, inplace, mask, saved_order);
+  Backward::attach(node, out, inplace, {mask, saved_order});
   if (stock_saves_output(call.formula, inplace)) node->output.emplace(out);
   return out;
 }

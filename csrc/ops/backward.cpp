@@ -12,6 +12,7 @@ using c10::DispatchKey;
 using python::Producer;
 
 std::atomic<WriteListener> write_listener{nullptr};
+std::atomic<Recorder> recorder{nullptr};
 PerDevice<bool> served_devices;
 
 // No tracer, transform or dispatch mode is waiting to see the ops that run.
@@ -30,6 +31,8 @@ void announce(const NodePointer& node) {
 }  // namespace
 
 void set_write_listener(WriteListener listener) { write_listener = listener; }
+
+void set_recorder(Recorder given) { recorder = given; }
 
 void serve(c10::Device device, bool served) { served_devices[device] = served; }
 
@@ -76,6 +79,12 @@ void run_kernels(const at::Tensor& x, bool inplace, c10::function_ref<void()> ke
   listener ? listener(x, true, run) : run();
 }
 
+void run_recorded(at::TensorList inputs, bool has_node,
+                  c10::function_ref<Made(bool)> kernels) {
+  const Recorder listening = has_node ? recorder.load() : nullptr;
+  listening ? listening(inputs, kernels) : void(kernels(false));
+}
+
 at::Tensor order_tensor(const Order& order) {
   at::Tensor t = at::detail::empty_cpu({int64_t(order.size())}, at::kByte);
   std::copy(order.begin(), order.end(), static_cast<uint8_t*>(t.mutable_data_ptr()));
@@ -115,28 +124,20 @@ Backward::~Backward() {
 
 void Backward::release_variables() {
   const std::lock_guard<std::mutex> lock(mutex_);
-  kept_.reset_data();
-  order_.reset_data();
+  for (auto& variable : kept_) variable.reset_data();
 }
 
 void Backward::attach(const Producer& node, const at::Tensor& out, bool inplace,
-                      const at::Tensor& kept, const at::Tensor& order) {
+                      const Tensors& kept) {
   if (inplace) {
     autograd::rebase_history(out, node);
   } else {
     autograd::set_history(out, node);
   }
   auto& backward = static_cast<Backward&>(*node);
-  backward.kept_ = autograd::SavedVariable(kept, false);
-  backward.order_ = autograd::SavedVariable(order, false);
+  backward.kept_.reserve(kept.size());
+  for (const at::Tensor& t : kept) backward.kept_.emplace_back(t, false);
   announce(node);
-}
-
-at::Tensor Backward::gradient(const at::Tensor& grad, const at::Tensor& kept,
-                              const at::Tensor& order) const {
-  at::Tensor result;
-  if (is_plain(grad) && thread_is_plain()) result = pull(grad, kept, order);
-  return result.defined() ? result : pull_in_python(grad, kept, order);
 }
 
 variable_list Backward::apply(variable_list&& grads) {
@@ -144,29 +145,42 @@ variable_list Backward::apply(variable_list&& grads) {
   const at::Tensor grad = std::move(grads[0]);
   variable_list results(num_outputs());
   if (!grad.defined()) return results;
-  const at::Tensor kept = kept_.unpack(), order = order_.unpack();
-  if (output) output->check(kept_);
-  const at::Tensor result = gradient(grad, kept, order);
-  for (size_t i = 0; i < results.size(); ++i)
-    if (task_should_compute_output(i))
-      results[i] = i < live ? result : at::zeros_like(grad);
+  Tensors kept;
+  for (const auto& variable : kept_) kept.push_back(variable.unpack());
+  if (output) output->check(kept_[0]);
+  Wanted wanted;
+  for (size_t i = 0; i < results.size(); ++i) wanted[i] = task_should_compute_output(i);
+  gradients(grad, kept, wanted, results);
   return results;
 }
 
-autograd::edge_list Backward::anchors() const {
+at::Tensor Backward::tensor_with(const autograd::Edge& edge, const at::Tensor& like) {
+  if (!edge.is_valid()) return {};
+  const auto& input = edge.function->input_metadata(edge.input_nr);
+  const auto sizes = c10::asIntArrayRefSlow(input.shape_as_dim_vector(), "", 0);
+  const at::Tensor t = allocate(sizes, at::DimVector(sizes.size(), 0), like,
+                                c10::typeMetaToScalarType(input.dtype()));
+  autograd::impl::set_gradient_edge(t, edge);
+  return t;
+}
+
+void LinearBackward::gradients(const at::Tensor& grad, const Tensors& kept,
+                               Wanted wanted, variable_list& results) const {
+  at::Tensor result;
+  if (is_plain(grad) && thread_is_plain()) result = pull(grad, kept[0], kept[1]);
+  if (!result.defined()) result = pull_in_python(grad, kept[0], kept[1]);
+  for (size_t i = 0; i < results.size(); ++i)
+    if (wanted[i]) results[i] = i < live ? result : at::zeros_like(grad);
+}
+
+autograd::edge_list LinearBackward::anchors() const {
   return {next_edges_.begin() + (inputs_are_anchors ? 0 : live), next_edges_.end()};
 }
 
-variable_list Backward::anchored_tensors(const at::Tensor& like) const {
+variable_list LinearBackward::anchored_tensors(const at::Tensor& like) const {
   variable_list stand_ins;
-  for (const auto& edge : is_recording() ? anchors() : autograd::edge_list{}) {
-    if (!edge.is_valid()) continue;
-    const auto& input = edge.function->input_metadata(edge.input_nr);
-    const auto sizes = c10::asIntArrayRefSlow(input.shape_as_dim_vector(), "", 0);
-    stand_ins.push_back(allocate(sizes, at::DimVector(sizes.size(), 0), like,
-                                 c10::typeMetaToScalarType(input.dtype())));
-    autograd::impl::set_gradient_edge(stand_ins.back(), edge);
-  }
+  for (const auto& edge : is_recording() ? anchors() : autograd::edge_list{})
+    if (edge.is_valid()) stand_ins.push_back(tensor_with(edge, like));
   return stand_ins;
 }
 

@@ -4,6 +4,8 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
+#include <bitset>
+
 #include "layout.h"
 #include "node.h"
 #include "python.h"
@@ -36,11 +38,17 @@ auto make_node() {
   }
 }
 
-// A backward that is linear in the gradient. The first `live` edges get its result. Any
-// others get zeros: they are the anchors that keep an activation's input in the graph
-// of its gradient, as in stock.
+// Runs kernels once. While recompute() is recording, they are told to give their
+// replay.
+void run_recorded(at::TensorList inputs, bool has_node,
+                  c10::function_ref<Made(bool)> kernels);
+
+// A node with one output, which keeps a few tensors. Any of them may be undefined.
 class Backward : public autograd::Node {
  public:
+  using Tensors = c10::SmallVector<at::Tensor, 5>;
+  using Wanted = std::bitset<8>;  // By edge.
+
   ~Backward() override;
   void release_variables() override;
   autograd::variable_list apply(autograd::variable_list&& grads) override;
@@ -51,20 +59,39 @@ class Backward : public autograd::Node {
 
   // Makes this node the history of out, and saves what it needs.
   static void attach(const python::Producer& node, const at::Tensor& out, bool inplace,
-                     const at::Tensor& kept, const at::Tensor& order);
+                     const Tensors& kept);
 
-  size_t live = 1;
-  bool inputs_are_anchors = false;
   // A node that Python has seen is freed by recursion, and a long chain of them would
   // overflow the stack. So this one keeps its spared producer, and frees it in a loop.
   python::Producer producer;
   std::optional<readers::Output> output;  // Only where stock would check the output.
 
  protected:
-  // All that pull() reads of the node, and a node with the same that is in no graph.
+  // All that gradients() reads of the node, and a node with the same that is in no
+  // graph.
   virtual std::vector<int64_t> settings() const = 0;
   virtual python::Producer blank() const = 0;
 
+  // Fills in the results that are wanted.
+  virtual void gradients(const at::Tensor& grad, const Tensors& kept, Wanted wanted,
+                         autograd::variable_list& results) const = 0;
+
+  // Python cannot name an edge, only a tensor that has it. Its values mean nothing.
+  static at::Tensor tensor_with(const autograd::Edge& edge, const at::Tensor& like);
+
+ private:
+  c10::SmallVector<autograd::SavedVariable, 2> kept_;
+};
+
+// A backward that is linear in the gradient. The first `live` edges get its result. Any
+// others get zeros: they are the anchors that keep an activation's input in the graph
+// of its gradient, as in stock. It keeps two tensors, of which the second is an order.
+class LinearBackward : public Backward {
+ public:
+  size_t live = 1;
+  bool inputs_are_anchors = false;
+
+ protected:
   // The result for a plain gradient, or undefined to leave it to Python.
   virtual at::Tensor pull(const at::Tensor& grad, const at::Tensor& kept,
                           const at::Tensor& order) const = 0;
@@ -72,14 +99,11 @@ class Backward : public autograd::Node {
                                     const at::Tensor& order) const = 0;
 
   autograd::edge_list anchors() const;
-  // Python cannot name an edge, only a tensor that has it.
   autograd::variable_list anchored_tensors(const at::Tensor& like) const;
 
  private:
-  at::Tensor gradient(const at::Tensor& grad, const at::Tensor& kept,
-                      const at::Tensor& order) const;
-
-  autograd::SavedVariable kept_, order_;
+  void gradients(const at::Tensor& grad, const Tensors& kept, Wanted wanted,
+                 autograd::variable_list& results) const final;
 };
 
 }  // namespace safe_ops

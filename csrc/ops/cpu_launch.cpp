@@ -3,6 +3,7 @@
 #include "cpu_launch.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
 #include <ATen/Version.h>
 
 #if __has_include(<torch/csrc/stable/c/shim.h>)
@@ -19,12 +20,11 @@
 #endif
 
 #include "../kernels/cpu/loops.h"
+#include "../kernels/cpu/norm_schedule.h"
 
 namespace safe_ops::cpu {
 namespace {
 
-// Fewer elements than this are not worth waking a thread for.
-constexpr int64_t kGrain = 32768;
 // A smaller output is likely to be in cache still when the next layer reads it.
 constexpr int64_t kLargeOutput = 8 << 20;
 
@@ -33,7 +33,9 @@ const Loops& choose_loops() {
   [[maybe_unused]] const std::string capability = at::get_cpu_capability();
 #if defined(__x86_64__)
   if (capability == "AVX512" && __builtin_cpu_supports("avx512bw")) return avx512;
-  if (capability.starts_with("AVX") && __builtin_cpu_supports("avx2")) return avx2;
+  if (capability.starts_with("AVX") && __builtin_cpu_supports("avx2") &&
+      __builtin_cpu_supports("fma"))
+    return avx2;
 #elif defined(__aarch64__)
   // torch calls NEON its default, so only the variable can ask for plain loops.
   const char* asked = getenv("ATEN_CPU_CAPABILITY");
@@ -99,12 +101,16 @@ void parallel_for(int64_t units, int64_t grain, Range range) {
 }
 #endif
 
-template <class Loop, class Args>
-void spread(Loop loop, const Args& args, int64_t units, int64_t unit_size) {
+void spread_range(int64_t units, int64_t unit_size, Range range) {
   const int64_t grain = ceil_div(kGrain, most(unit_size, 1));
-  const auto range = [&](int64_t begin, int64_t end) { loop(args, begin, end); };
   if (units > grain) return parallel_for(units, grain, range);
   if (units > 0) range(0, units);
+}
+
+template <class Loop, class Args>
+void spread(Loop loop, const Args& args, int64_t units, int64_t unit_size) {
+  spread_range(units, unit_size,
+               [&](int64_t begin, int64_t end) { loop(args, begin, end); });
 }
 
 void map(const Map& m) {
@@ -141,9 +147,28 @@ void unpool(const Pool& p) {
 
 void fold(const Fold& f) { spread(loops().fold, f, f.bytes(), 1); }
 
+int64_t parts_of_norm(const Norm& n) { return norm_parts(n, at::get_num_threads()); }
+
+void prepare_outputs(const Norm& n) {
+  for (void* out : {n.out, n.gated})
+    if (out && out != n.x && out != n.other)
+      prepare_output(out, n.count() * size_of(n.dtype));
+}
+
+void norm(const Norm& n) {
+  prepare_outputs(n);
+  run_norm(loops(), n, spread_range);
+}
+
+void norm_backward(const Norm& n) {
+  prepare_outputs(n);
+  run_norm_backward(loops(), n, spread_range);
+}
+
 }  // namespace
 
-const Kernels kernels = {map, pack, argmax, put, pool, unpool, fold};
+const Kernels kernels = {map,    pack, argmax,        put,  pool,
+                         unpool, fold, parts_of_norm, norm, norm_backward};
 
 void bernoulli(const at::Generator& generator, double p, uint8_t* flags,
                int64_t count) {

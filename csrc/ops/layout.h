@@ -33,6 +33,15 @@ inline at::DimVector dense_strides(at::IntArrayRef sizes, const Order& order) {
   return strides;
 }
 
+// [outer, size, inner], of a tensor that is dense in this order.
+inline std::array<int64_t, 3> lines_in(at::IntArrayRef sizes, int64_t dim,
+                                       const Order& order) {
+  std::array<int64_t, 3> lines{1, sizes[dim], 1};
+  int side = 0;
+  for (const int64_t d : order) d == dim ? side = 2 : lines[side] *= sizes[d];
+  return lines;
+}
+
 inline at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides,
                            const at::Tensor& like, at::ScalarType type) {
   if (like.is_cpu()) return at::detail::empty_strided_cpu(sizes, strides, type);

@@ -49,6 +49,22 @@ PYBIND11_MODULE(safe_ops_cpu, module) {
   kernel("fold", [](const at::Tensor& places, int64_t bits, const at::Tensor& packed,
                     bool unfolds) { fold(places, bits, packed, unfolds); });
 
+  kernel("norm", [](const std::string& act, double slope, int source, double momentum,
+                    double eps, bool is_backward,
+                    const std::array<Optional, 12>& given) {
+    const auto at = [&](int i) { return given[i].value_or(at::Tensor()); };
+    const at::DimVector shape = shape_of(given[0].value());
+    TORCH_CHECK(shape.size() == 3, "safe_ops: a norm has three dimensions");
+    (is_backward ? norm_backward : norm)({{shape[0], shape[1], shape[2]},
+                                          act_named(act),
+                                          Source(source),
+                                          slope,
+                                          momentum,
+                                          eps},
+                                         {at(0), at(1), at(2), at(3), at(4), at(5),
+                                          at(6), at(7), at(8), at(9), at(10), at(11)});
+  });
+
   module.def("formulas", [] {
     py::dict table;
     for (int code = 0; code < Formulas::kCount; ++code) {

@@ -16,6 +16,10 @@ void serve(c10::Device device, bool served);
 // Whether this is a float tensor on such a device, in an ordinary eager call.
 bool is_served(const at::Tensor& x);
 
+// The same for the fused batch norm, whose kernels are checked apart.
+void serve_norms(c10::Device device, bool served);
+bool is_norm_served(const at::Tensor& x);
+
 // These writes pass no dispatcher, so the guards hear of them through this:
 // around_write() of csrc/saved/listener.h.
 using WriteListener = void (*)(const at::Tensor&, bool, c10::function_ref<void()>);
@@ -34,5 +38,13 @@ at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& index
 
 at::Tensor try_max_pool(const at::Tensor& x, const Window& window, bool ceil_mode,
                         bool relu);
+
+// Any tensor but x may be undefined.
+struct NormInputs {
+  at::Tensor x, weight, bias, residual, mean, var;
+};
+at::Tensor try_batch_norm(const NormInputs& inputs, bool training, double momentum,
+                          double eps, std::string_view activation, double slope);
+void define_norm_operators();
 
 }  // namespace safe_ops

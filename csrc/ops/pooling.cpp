@@ -34,7 +34,7 @@ at::Tensor new_bytes(int64_t count, const at::Tensor& like) {
   return allocate({count}, {1}, like, at::kByte);
 }
 
-struct MaxPoolBackward final : Backward {
+struct MaxPoolBackward final : LinearBackward {
   Window window{};
   at::DimVector sizes;  // Of the input.
   int64_t bits = 8;
@@ -119,7 +119,7 @@ at::Tensor try_max_pool(const at::Tensor& x, const Window& window, bool ceil_mod
     packed = new_bytes(ceil_div(out.numel() * node->bits, 8), x);
     fold(places, node->bits, packed, false);
   });
-  Backward::attach(node, out, false, packed, order_tensor(order));
+  Backward::attach(node, out, false, {packed, order_tensor(order)});
   return out;
 }
 

@@ -74,4 +74,23 @@ void unpool(const at::Tensor& grad, const at::Tensor& places, const Pooling& poo
 void fold(const at::Tensor& places, int64_t bits, const at::Tensor& packed,
           bool unfolds);
 
+// The fused batch norm, on tensors of the shape [outer, channels, inner].
+// kernels/norm.h says what each one is, and which may be undefined.
+struct NormCall {
+  std::array<int64_t, 3> shape;
+  Act act;
+  Source source;
+  double slope, momentum, eps;
+
+  int64_t mask_bytes() const;
+};
+struct NormTensors {
+  at::Tensor x, statistics, other, weight, bias, mean, var, out, gated, grad_weight,
+      grad_bias, mask;
+};
+Act act_named(std::string_view name);
+std::string_view name_of(Act act);
+void norm(const NormCall& call, const NormTensors& tensors);
+void norm_backward(const NormCall& call, const NormTensors& tensors);
+
 }  // namespace safe_ops

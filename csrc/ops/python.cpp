@@ -21,8 +21,8 @@ namespace safe_ops {
 namespace {
 
 struct Callbacks {
-  py::object spare_producer, slot_names, apply_mask, clear_winners, unpool, roots,
-      judge_readers, patched;
+  py::object spare_producer, slot_names, apply_mask, clear_winners, unpool,
+      norm_gradients, roots, judge_readers, patched;
 };
 Callbacks& callbacks = *new Callbacks;  // Never destroyed: Python may be gone at exit.
 
@@ -140,13 +140,36 @@ PyObject* max_pool(PyObject*, PyObject* const* args, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-// serves(x): True, or None.
+// serves(x) and serves_norm(x): True, or None.
+template <bool (*kIsServed)(const at::Tensor&)>
 PyObject* serves(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   if (count == 1 && THPVariable_CheckExact(args[0]) &&
-      is_served(THPVariable_Unpack(args[0])))
+      kIsServed(THPVariable_Unpack(args[0])))
     Py_RETURN_TRUE;
   Py_RETURN_NONE;
+  END_HANDLE_TH_ERRORS
+}
+
+// batch_norm(x, mean, var, weight, bias, training, momentum, eps, activation, slope,
+// residual)
+PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 11, "batch_norm() takes eleven arguments");
+  NormInputs in;
+  double momentum = 0, eps = 0, slope = 0;
+  if (!read_optional(args[0], in.x) || !in.x.defined() ||
+      !read_optional(args[1], in.mean) || !read_optional(args[2], in.var) ||
+      !read_optional(args[3], in.weight) || !read_optional(args[4], in.bias) ||
+      !PyBool_Check(args[5]) || !read_number(args[6], momentum) ||
+      !read_number(args[7], eps) || !read_number(args[9], slope) ||
+      !read_optional(args[10], in.residual))
+    Py_RETURN_NONE;
+  const std::string_view activation =
+      args[8] == Py_None ? "none" : THPUtils_unpackStringView(args[8]);
+  return without_gil([&] {
+    return try_batch_norm(in, args[5] == Py_True, momentum, eps, activation, slope);
+  });
   END_HANDLE_TH_ERRORS
 }
 
@@ -198,6 +221,19 @@ at::Tensor python::unpool(const at::Tensor& grad, const at::Tensor& packed,
                    anchored_to);
 }
 
+std::vector<at::Tensor> python::norm_gradients(const std::vector<at::Tensor>& tensors,
+                                               const std::vector<at::Tensor>& edges,
+                                               const NormCall& call) {
+  std::vector<at::Tensor> results;
+  with_python([&] {
+    for (const py::handle result :
+         callbacks.norm_gradients(*py::cast(tensors), edges, name_of(call.act),
+                                  call.slope, call.source == Source::kBatch, call.eps))
+      results.push_back(result.is_none() ? at::Tensor() : result.cast<at::Tensor>());
+  });
+  return results;
+}
+
 at::Tensor python::patched(const char* op, c10::DispatchKeySet keys,
                            std::vector<c10::IValue> arguments) {
   at::Tensor out;
@@ -240,7 +276,9 @@ void bind_autograd(py::module_& module) {
   static PyMethodDef methods[] = {fast("activate", activate),
                                   fast("scatter", scatter),
                                   fast("max_pool", max_pool),
-                                  fast("serves", serves),
+                                  fast("batch_norm", batch_norm),
+                                  fast("serves", serves<is_served>),
+                                  fast("serves_norm", serves<is_norm_served>),
                                   {}};
   if (PyModule_AddFunctions(module.ptr(), methods)) throw py::error_already_set();
   module.def("set_write_listener", [](uintptr_t address) {
@@ -252,15 +290,20 @@ void bind_autograd(py::module_& module) {
   module.def("serve", [](const std::string& device, bool served) {
     serve(c10::Device(device), served);
   });
-  module.def("set_node_callbacks",
-             [](py::object spare_producer, py::object slot_names, py::object apply_mask,
-                py::object clear_winners, py::object unpool) {
-               callbacks.slot_names = std::move(slot_names);
-               callbacks.spare_producer = std::move(spare_producer);
-               callbacks.apply_mask = std::move(apply_mask);
-               callbacks.clear_winners = std::move(clear_winners);
-               callbacks.unpool = std::move(unpool);
-             });
+  module.def("serve_norms", [](const std::string& device, bool served) {
+    serve_norms(c10::Device(device), served);
+  });
+  define_norm_operators();
+  module.def("set_node_callbacks", [](py::object spare_producer, py::object slot_names,
+                                      py::object apply_mask, py::object clear_winners,
+                                      py::object unpool, py::object norm_gradients) {
+    callbacks.norm_gradients = std::move(norm_gradients);
+    callbacks.slot_names = std::move(slot_names);
+    callbacks.spare_producer = std::move(spare_producer);
+    callbacks.apply_mask = std::move(apply_mask);
+    callbacks.clear_winners = std::move(clear_winners);
+    callbacks.unpool = std::move(unpool);
+  });
   module.def("connect_readers",
              [](uintptr_t latest_block, std::set<std::string> view_nodes,
                 py::object roots, py::object judge) {

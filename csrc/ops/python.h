@@ -26,6 +26,11 @@ at::Tensor unpool(const at::Tensor& grad, const at::Tensor& packed,
                   std::array<int64_t, 2> size, bool relu,
                   const std::vector<at::Tensor>& anchored_to);
 
+// The same for the fused batch norm. safe_ops/_ops/norm_gradients.py has the arguments.
+std::vector<at::Tensor> norm_gradients(const std::vector<at::Tensor>& tensors,
+                                       const std::vector<at::Tensor>& edges,
+                                       const NormCall& call);
+
 // Runs an op that is patched.
 at::Tensor patched(const char* op, c10::DispatchKeySet keys,
                    std::vector<c10::IValue> arguments);

@@ -7,14 +7,6 @@
 namespace safe_ops {
 namespace {
 
-// [outer, size, inner], of a tensor that is dense in this order.
-at::DimVector lines_in(const at::Tensor& x, int64_t dim, const Order& order) {
-  at::DimVector lines{1, x.size(dim), 1};
-  int side = 0;
-  for (const int64_t d : order) d == dim ? side = 2 : lines[side] *= x.size(d);
-  return lines;
-}
-
 at::Tensor copied(const at::Tensor& x, const Order& order) {
   const at::Tensor dense = in_order(x, order);
   if (!dense.is_same(x)) return dense;
@@ -30,7 +22,7 @@ at::ScalarType narrowest(int64_t size) {
                                     : at::kLong;
 }
 
-struct ScatterBackward final : Backward {
+struct ScatterBackward final : LinearBackward {
   int64_t dim = 0;
   bool hard = false;
 
@@ -51,7 +43,8 @@ struct ScatterBackward final : Backward {
     const at::AutoDispatchBelowADInplaceOrView below;
     const Order order = order_of(grad);
     const at::Tensor out = is_spent(grad) ? in_order(grad, order) : copied(grad, order);
-    put(out, lines_in(out, dim, order), in_order(index.to(at::kLong), order), 0);
+    put(out, lines_in(out.sizes(), dim, order), in_order(index.to(at::kLong), order),
+        0);
     return out;
   }
 
@@ -97,7 +90,7 @@ at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& given
   RECORD_FUNCTION("safe_ops::scatter_onehot", (std::array<c10::IValue, 2>{x, given}),
                   at::sequence_number::peek());
   const Order order = order_of(x);
-  const at::DimVector lines = lines_in(x, dim, order);
+  const auto lines = lines_in(x.sizes(), dim, order);
   at::DimVector shape(x.sizes());
   shape[dim] = 1;
   at::Tensor index = given.defined() ? checked(given, x, dim, shape) : given, out;
@@ -129,7 +122,7 @@ at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& given
     if (hard) out.zero_();
     put(out, lines, winners, 1);
   });
-  if (record) Backward::attach(node, out, inplace, kept, {});
+  if (record) Backward::attach(node, out, inplace, {kept, {}});
   return out;
 }
 

@@ -22,7 +22,7 @@ TORCH = Path(torch.__file__).parent
 LOOP_FLAGS = ("-std=c++20", "-O3", "-fno-trapping-math", "-ffp-contract=off")
 ISA_FLAGS = {
     "plain": (),
-    "avx2": ("-mavx2", "-mf16c"),
+    "avx2": ("-mavx2", "-mf16c", "-mfma"),
     "avx512": ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"),
     "neon": (),
 }
@@ -111,7 +111,7 @@ def saved_target() -> Target:
 def cpu_target() -> Target:
     # One unit reads torch's headers once. Its time goes into calls, so -O2 would gain nothing.
     parts = "module python primitives cpu_launch backward activation scatter pooling patch readers"
-    parts += " compiled_autograd"
+    parts += " compiled_autograd norm_primitives norm_operators norm"
     flags = *_torch_flags(), "-O1", *_SHARED
     heavy = Unit(tuple(f"ops/{name}.cpp" for name in parts.split()), flags, True)
     loops = [

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from .._build import Unsupported, first_use
-from . import native, reference
+from . import native, norms, reference
 from .check import check
 from .interface import Kernels
 
@@ -25,6 +25,7 @@ class Backend(NamedTuple):
 
 _CPU = torch.device("cpu")
 _chosen: dict[torch.device, Backend] = {}
+_with_norms: dict[torch.device, bool] = {}
 
 
 def _load_triton(_: torch.device) -> Any:
@@ -137,6 +138,28 @@ def _while_capturing() -> Backend:
     return Backend("torch", cast(Kernels, reference), "a CUDA graph is being captured")
 
 
+def has_norms(device: torch.device) -> bool:
+    """Whether the fused batch norm runs here. If it fails its check, the other ops still do."""
+    backend = backend_for(device)
+    if backend.name not in ("cpp", "cuda") or device in _with_norms:
+        return _with_norms.get(device, False)
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return False
+    try:
+        with first_use.lock:
+            norms.check(backend.kernels, device)
+            native.load_cpu().serve_norms(str(device), True)
+            _with_norms[device] = True
+    except Exception as error:
+        _with_norms[device] = False
+        warnings.warn(
+            f"safe_ops is using stock's batch norm on {device}, and not its fused one: {error}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return _with_norms[device]
+
+
 def is_cpu_plain() -> bool:
     """Whether plain PyTorch has been chosen for the CPU."""
     return _CPU in _chosen and _chosen[_CPU].name == "torch"
@@ -154,7 +177,9 @@ def reset() -> None:
         for device, backend in _chosen.items():
             if backend.name in ("cpp", "cuda"):
                 native.load_cpu().serve(str(device), False)
+                native.load_cpu().serve_norms(str(device), False)
         _chosen.clear()
+        _with_norms.clear()
 
 
 def active_backend(device: torch.device | str | int) -> str:

@@ -1,7 +1,7 @@
 """A comparison of a backend with stock's ops, run before its first use."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,13 +34,14 @@ def _packed(flags: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _gradient(out: Tensor, grad: Tensor) -> Tensor:
+def gradients_of(out: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
     """Stock's, through a chain of nodes. Starting the engine would forbid a later fork."""
     node: Any = out.grad_fn
+    grads = (grad,)
     while node.next_functions:
-        grads = node(grad)
-        grad, node = grads[0] if isinstance(grads, tuple) else grads, node.next_functions[0][0]
-    return grad
+        found = node(grads[0])
+        grads, node = found if isinstance(found, tuple) else (found,), node.next_functions[0][0]
+    return grads
 
 
 def _formula(
@@ -53,9 +54,9 @@ def _formula(
     wanted = row.stock(leaf, other, a, b, flags)
     yield what, out, wanted.detach()
     if row.activation:  # Its mask is right if it gives stock's gradient.
-        slopes = _gradient(
+        slopes = gradients_of(
             row.stock(leaf, other, a, a if row.gate else b, flags), torch.ones_like(x)
-        )
+        )[0]
         bits = reference.unpack(mask, x.numel())
         got = FORMULAS[row.backward].stock(torch.ones_like(x), other, a, a, bits)
         # Stock's own loops disagree on the gradient at NaN, where it is not 1.
@@ -87,7 +88,7 @@ def _comparisons(kernels: Kernels, device: torch.device, every_type: bool) -> It
     kernels.pool(images.detach()[..., None], window, True, out, places)
     yield "pool", out[..., 0], wanted.detach()
     kernels.unpool(out, places, window, grad)
-    yield "unpool", grad[..., 0], _gradient(wanted, wanted.detach())
+    yield "unpool", grad[..., 0], gradients_of(wanted, wanted.detach())[0]
 
     packed, back = places.new_empty((places.numel() + 1) // 2), torch.empty_like(places)
     kernels.fold(places.view(-1), 4, packed, False)
@@ -101,18 +102,16 @@ def _compare(kernels: Kernels, device: torch.device, every_type: bool) -> None:
             raise RuntimeError(f"it disagrees with stock PyTorch on {what}")
 
 
-@contextlib.contextmanager
-def _allowing_synchronisation(device: torch.device) -> Iterator[None]:
-    """The check reads results back, which ``torch.cuda.set_sync_debug_mode`` may forbid."""
+def run_apart(device: torch.device, comparison: Callable[[], object]) -> None:
+    """A check reads results back, which ``torch.cuda.set_sync_debug_mode`` may forbid."""
     mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
     with contextlib.ExitStack() as undo:
         if mode:
             torch.cuda.set_sync_debug_mode(0)
             undo.callback(torch.cuda.set_sync_debug_mode, mode)
-        yield
+        first_use.on_new_thread(comparison)
 
 
 def check(kernels: Kernels, device: torch.device, every_type: bool = True) -> None:
     """Raise unless the kernels agree with stock. Otherwise the formulas take the types in turn."""
-    with _allowing_synchronisation(device):
-        first_use.on_new_thread(lambda: _compare(kernels, device, every_type))
+    run_apart(device, lambda: _compare(kernels, device, every_type))

@@ -1,4 +1,7 @@
-"""What a backend provides. csrc/kernels/kernels.h gives the same contract in full."""
+"""What every backend provides. csrc/kernels/kernels.h gives the same contract in full.
+
+The fused batch norm is a family of its own, which a backend may lack. norms.py has it.
+"""
 
 from collections.abc import Sequence
 from typing import Protocol

@@ -1,4 +1,4 @@
-"""``convert()`` and ``revert()``. Each sets or clears a layer's mark, and nothing else of it."""
+"""``convert()``, ``fuse()`` and ``revert()``. Each sets or clears marks on layers, and no more."""
 
 from collections.abc import Iterable
 from typing import TypeVar
@@ -6,6 +6,7 @@ from typing import TypeVar
 from torch import nn
 
 from .. import _torch as internals
+from .._fusion.norms import FUSED, fuse_layer
 from .._ops.marks import CHOSEN, MARK, mark
 from .layers import CONVERTIBLE
 
@@ -18,21 +19,24 @@ def check_model(op: str, model: object) -> None:
         raise TypeError(f"{op}: model must be an nn.Module, not {type(model).__name__}")
 
 
-def _excluded(model: nn.Module, exclude: Exclusion | Iterable[Exclusion]) -> set[int]:
+def _layers(op: str, model: nn.Module, exclude: Exclusion | Iterable[Exclusion]) -> list[nn.Module]:
+    check_model(op, model)
+    internals.require(op)
     named = dict(model.named_modules(remove_duplicate=False))
     roots: list[nn.Module] = []
     for entry in [exclude] if isinstance(exclude, str | type) else exclude:
         if isinstance(entry, type) and issubclass(entry, nn.Module):
             roots += [module for module in named.values() if isinstance(module, entry)]
         elif not isinstance(entry, str):
-            raise TypeError(f"convert: exclude takes names and module classes, not {entry!r}")
+            raise TypeError(f"{op}: exclude takes names and module classes, not {entry!r}")
         elif entry in named:
             roots.append(named[entry])
         else:
             raise ValueError(
-                f"convert: exclude names {entry!r}, which is not in model.named_modules()"
+                f"{op}: exclude names {entry!r}, which is not in model.named_modules()"
             )
-    return {id(module) for root in roots for module in root.modules()}
+    excluded = {id(module) for root in roots for module in root.modules()}
+    return [layer for layer in model.modules() if id(layer) not in excluded]
 
 
 def convert_layer(layer: nn.Module) -> None:
@@ -42,6 +46,7 @@ def convert_layer(layer: nn.Module) -> None:
 
 
 def revert_layer(layer: nn.Module) -> None:
+    vars(layer).pop(FUSED, None)
     if CHOSEN not in vars(layer):
         vars(layer).pop(MARK, None)
 
@@ -57,17 +62,29 @@ def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> M
     >>> model = convert(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))
     >>> model(torch.ones(2)).add_(1).sum().backward()
     """
-    check_model("convert", model)
-    internals.require("convert")
-    excluded = _excluded(model, exclude)
-    for layer in model.modules():
-        if id(layer) not in excluded:
-            convert_layer(layer)
+    for layer in _layers("convert", model, exclude):
+        convert_layer(layer)
+    return model
+
+
+def fuse(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> Model:
+    """Make each batch norm run as one op with the activation after it, and return the model.
+
+    It works in place, and takes ``exclude`` as :func:`convert` does. A residual that is added
+    between the two is fused as well. A norm runs as stock's whenever anything else, such as a
+    hook, could see its result. The last digits of the outputs and gradients change.
+
+    >>> import torch
+    >>> model = fuse(nn.Sequential(nn.BatchNorm1d(2), nn.ReLU()))
+    >>> model(torch.randn(4, 2)).sum().backward()
+    """
+    for layer in _layers("fuse", model, exclude):
+        fuse_layer(layer)
     return model
 
 
 def revert(model: Model) -> Model:
-    """Undo :func:`convert`, in place, and return the model.
+    """Undo :func:`convert` and :func:`fuse`, in place, and return the model.
 
     >>> revert(convert(nn.ReLU()))
     ReLU()

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from .. import _torch as internals
+from .._fusion.norms import FUSED
 from .._ops.marks import MARK
 from .._patch import patching
 from .convert import check_model, convert_layer, revert_layer
@@ -38,18 +39,21 @@ def _measure_all(
     model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
 ) -> dict[str, Figures]:
     layers = list(model.modules())
-    before = [vars(layer).get(MARK) for layer in layers]
+    before = [
+        {key: vars(layer)[key] for key in (MARK, FUSED) if key in vars(layer)} for layer in layers
+    ]
     figures = {}
     try:
         for way, (prepare, patched, recomputes) in _WAYS.items():
             for layer in layers:
+                revert_layer(layer)
                 prepare(layer)
             with internals.running_eagerly(), patching.exactly(patched):
                 figures[way] = measure(model, inputs, keywords, recomputes=recomputes)
     finally:
-        for layer, mark in zip(layers, before, strict=True):
+        for layer, marks in zip(layers, before, strict=True):
             revert_layer(layer)
-            vars(layer).update({MARK: mark} if mark else {})
+            vars(layer).update(marks)
     return figures
 
 

@@ -47,3 +47,9 @@ def set_wrapped(cls: type[nn.Module], wrap: Wrap, wanted: bool) -> None:
         hooks.LAYER_ATTRIBUTES.install(cls, "forward", forward)
     elif present:
         hooks.LAYER_ATTRIBUTES.install(cls, "forward")
+
+
+def unwrapped_forward(cls: type[nn.Module]) -> Forward:
+    """The class's forward, without our wrappers."""
+    own, _, made = _wrapped.get(cls, (None, (), None))
+    return (own or _inherited(cls)) if cls.forward is made else cls.forward

@@ -106,6 +106,17 @@ class _Call:
         return self._call
 
 
+def looked_up(name: str) -> tuple[Any, ...]:
+    """How to pickle a mark: as that name in ``safe_ops._neighbours``.
+
+    It is None where this package is absent. The layer then loads as stock's, which keeps a graph
+    that torch.fx has traced free of us.
+    """
+    package = _Call(getattr, _Call(importlib.util.find_spec, "safe_ops"), "name", "builtins")
+    names = _Call(getattr, _Call(importlib.import_module, package), "_neighbours", None)
+    return getattr, (names, name, None)
+
+
 class Mark:
     """Shared by the marked layers of one class. While it lives, the class heeds it."""
 
@@ -124,11 +135,7 @@ class Mark:
         weakref.finalize(self, _unwrap, stock).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # safe_ops._neighbours.ReLU, say, or None where this package is absent. The layer then
-        # loads as stock's, which keeps a graph that torch.fx has traced free of us.
-        name = _Call(getattr, _Call(importlib.util.find_spec, "safe_ops"), "name", "builtins")
-        names = _Call(getattr, _Call(importlib.import_module, name), "_neighbours", None)
-        return getattr, (names, self.stock.__name__, None)
+        return looked_up(self.stock.__name__)
 
     def __deepcopy__(self, memo: Any) -> "Mark":
         return self

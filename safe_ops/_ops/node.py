@@ -17,6 +17,7 @@ from .._autograd.producers import spare_producer
 from .._kernels import native
 from .._kernels.interface import Window
 from .autograd import anchors_of, apply_mask
+from .norm_gradients import norm_gradients
 from .pooling import unpool
 from .scatter import clear_winners
 
@@ -52,7 +53,7 @@ def connect(extension: Any) -> None:
     """Give the nodes the rare cases that they leave to Python."""
     global ops
     extension.set_node_callbacks(
-        spare_producer, internals.slot_names, _apply_mask, _clear_winners, _unpool
+        spare_producer, internals.slot_names, _apply_mask, _clear_winners, _unpool, norm_gradients
     )
     hook_blocks.install()
     extension.connect_readers(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.jit.annotations import BroadcastingList2
 
-from .._torch.stock import dropout, max_pool2d, rectify, rectify_
+from .._torch.stock import activation_named, batch_norm, dropout, max_pool2d, rectify, rectify_
 
 
 def masked_zero(input: Tensor, mask: Tensor, inplace: bool = False) -> Tensor:
@@ -72,3 +72,22 @@ def relu_max_pool2d(
     ceil_mode: bool = False,
 ) -> Tensor:
     return max_pool2d(rectify(input), kernel_size, stride, padding, dilation, ceil_mode)
+
+
+def batch_norm_act(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    activation: str | None = "relu",
+    negative_slope: float = 0.01,
+    residual: Tensor | None = None,
+) -> Tensor:
+    out = batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    if residual is not None:
+        out = out + residual
+    return activation_named(out, activation, negative_slope)

@@ -86,6 +86,15 @@ _GUARDS = [
 NEEDS = {
     "patch": [*_HOOKS, *_MODULES, *_OVERRIDES, *_POOLS],
     "convert": [*_HOOKS, *_MODULES, *_FUNCTION_MODES],
+    "fuse": [
+        *_MODULES,
+        *_FUNCTION_MODES,
+        *_under("torch.nn.Module", "_call_impl _compiled_call_impl _wrapped_call_impl"),
+        *_under(
+            "torch.nn.Module()",
+            "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks",
+        ),
+    ],
     "recompute": _SAVED_TENSORS,
     "memory_report": [
         *_SAVED_TENSORS,

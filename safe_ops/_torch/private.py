@@ -260,6 +260,34 @@ def has_global_module_hooks() -> bool:
     )
 
 
+def is_plain_call(module: torch.nn.Module) -> bool:
+    """Whether calling it runs its forward alone, global hooks apart."""
+    has_hooks = (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+    is_stocks = type(module).__call__ is torch.nn.Module._wrapped_call_impl
+    return is_stocks and not has_hooks and module._compiled_call_impl is None
+
+
+class PassiveMode(torch.overrides.TorchFunctionMode):
+    """A function mode of ours that changes no call, and takes arguments of any type."""
+
+
+def are_calls_unwatched() -> bool:
+    """Whether ``__torch_function__`` works, with no mode that could mind what it is given."""
+    for place in range(torch._C._len_torch_function_stack()):
+        mode = torch._C._get_function_stack_at(place)
+        if not isinstance(mode, (PassiveMode, find("torch.utils._device.DeviceContext", ()))):
+            return False
+    return torch.overrides.has_torch_function_unary(_OVERRIDING)
+
+
+_OVERRIDING = type("Overriding", (), {"__torch_function__": classmethod(lambda *_: None)})()
+
+
 def _set_function_modes(modes: list[Any]) -> None:
     while torch._C._len_torch_function_stack():
         torch._C._pop_torch_function_stack()
@@ -403,6 +431,11 @@ def drop_forward_hooks(module: torch.nn.Module) -> None:
 def module_call_code() -> types.CodeType:
     """The code of the frame that holds a module call's positional ``args``."""
     return torch.nn.Module._call_impl.__code__
+
+
+def outer_module_call_code() -> types.CodeType:
+    """The code of the frame just outside that one, which a module's caller enters."""
+    return torch.nn.Module._wrapped_call_impl.__code__
 
 
 def engine_call_code() -> types.CodeType:

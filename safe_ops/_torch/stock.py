@@ -8,12 +8,26 @@ import torch
 from torch import Tensor
 from torch import relu as rectify
 from torch import relu_ as rectify_
-from torch.nn.functional import dropout, hardtanh, leaky_relu, max_pool2d, relu6, threshold
+from torch.nn.functional import (
+    batch_norm,
+    dropout,
+    hardswish,
+    hardtanh,
+    leaky_relu,
+    max_pool2d,
+    relu6,
+    silu,
+    threshold,
+)
 from torch.nn.functional import relu as functional_relu
 
 __all__ = [
+    "NORM_ACTIVATIONS",
+    "activation_named",
+    "batch_norm",
     "dropout",
     "functional_relu",
+    "hardswish",
     "hardtanh",
     "leaky_relu",
     "max_pool2d",
@@ -21,6 +35,7 @@ __all__ = [
     "rectify_",
     "relu",
     "relu6",
+    "silu",
     "threshold",
 ]
 
@@ -30,3 +45,18 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
     if torch.overrides.has_torch_function((input,)):
         return functional_relu(input, inplace)
     return rectify_(input) if inplace else rectify(input)
+
+
+NORM_ACTIVATIONS = ("relu", "relu6", "leaky_relu", "silu", "hardswish", None)
+
+
+def activation_named(input: Tensor, name: str | None, negative_slope: float) -> Tensor:
+    if name is None:
+        return input
+    if name == "leaky_relu":
+        return leaky_relu(input, negative_slope)
+    if name == "silu":
+        return silu(input)
+    if name == "hardswish":
+        return hardswish(input)
+    return relu6(input) if name == "relu6" else rectify(input)

@@ -17,6 +17,9 @@ SAFE_OPS_INLINE Register extend(HalfRegister r) { return _mm256_cvtepu16_epi32(r
 SAFE_OPS_INLINE HalfRegister truncate(Register r) {
   return _mm_packus_epi32(_mm256_castsi256_si128(r), _mm256_extracti128_si256(r, 1));
 }
+SAFE_OPS_INLINE Register multiply_add(Register a, Register b, Register c) {
+  return Register(_mm256_fmadd_ps(__m256(a), __m256(b), __m256(c)));
+}
 SAFE_OPS_INLINE Register from_half(HalfRegister r) {
   return Register(_mm256_cvtph_ps(r));
 }

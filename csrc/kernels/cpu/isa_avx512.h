@@ -15,6 +15,9 @@ SAFE_OPS_INLINE uint64_t signs32(Register r) { return _mm512_movepi32_mask(r); }
 SAFE_OPS_INLINE uint64_t signs64(Register r) { return _mm512_movepi64_mask(r); }
 SAFE_OPS_INLINE Register extend(HalfRegister r) { return _mm512_cvtepu16_epi32(r); }
 SAFE_OPS_INLINE HalfRegister truncate(Register r) { return _mm512_cvtepi32_epi16(r); }
+SAFE_OPS_INLINE Register multiply_add(Register a, Register b, Register c) {
+  return Register(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c)));
+}
 SAFE_OPS_INLINE Register from_half(HalfRegister r) {
   return Register(_mm512_cvtph_ps(r));
 }

@@ -19,6 +19,9 @@ SAFE_OPS_INLINE uint64_t signs64(Register r) {
 }
 SAFE_OPS_INLINE Register extend(HalfRegister r) { return vmovl_u16(r); }
 SAFE_OPS_INLINE HalfRegister truncate(Register r) { return vmovn_u32(r); }
+SAFE_OPS_INLINE Register multiply_add(Register a, Register b, Register c) {
+  return Register(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+}
 SAFE_OPS_INLINE Register from_half(HalfRegister r) {
   return vreinterpretq_u32_f32(vcvt_f32_f16(vreinterpret_f16_u16(r)));
 }

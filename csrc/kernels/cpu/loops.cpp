@@ -2,6 +2,7 @@
 #include "draw_loop.h"
 #include "line_loops.h"
 #include "map_loops.h"
+#include "norm_loops.h"
 #include "pool_loops.h"
 
 #define SAFE_OPS_QUOTE(name) #name
@@ -9,7 +10,15 @@
 
 namespace safe_ops::cpu {
 
-const Loops SAFE_OPS_ISA = {
-    SAFE_OPS_NAME(SAFE_OPS_ISA), map, pack, argmax, put, pool, unpool, fold, draw};
+const Loops SAFE_OPS_ISA = {SAFE_OPS_NAME(SAFE_OPS_ISA),
+                            map,
+                            pack,
+                            argmax,
+                            put,
+                            pool,
+                            unpool,
+                            fold,
+                            draw,
+                            norm};
 
 }  // namespace safe_ops::cpu

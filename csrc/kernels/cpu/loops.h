@@ -8,6 +8,26 @@ namespace safe_ops::cpu {
 constexpr int64_t kWord = 64;      // Elements in a unit of map and pack: one mask word.
 constexpr int64_t kColumns = 256;  // Neighbouring lines in a unit of argmax.
 
+// Fewer elements than this are not worth waking a thread for.
+constexpr int64_t kGrain = 32768;
+
+// The stages of the fused batch norm: four that settle channels, then the four passes.
+enum class Stage {
+  kGuessCenters,
+  kFromSums,
+  kFromRunning,
+  kFromGradient,
+  kSumInput,
+  kActivate,
+  kSumGradient,
+  kInputGradient
+};
+// A range of the outer dimension, and one of the channels. A pass over a channels-last
+// tensor takes all the channels.
+struct Tile {
+  int64_t part, first, end, first_channel, end_channel;
+};
+
 constexpr int kTwisterWords = 624;
 struct Twister {
   uint32_t state[kTwisterWords];
@@ -26,6 +46,7 @@ struct Loops {
   void (*fold)(const Fold&, int64_t begin, int64_t end);
   // Each flag says whether the low 53 bits of two more words are below bound.
   void (*draw)(Twister&, uint64_t bound, uint8_t* flags, int64_t count);
+  void (*norm)(const Norm&, Stage, const Tile&);
 };
 
 inline int64_t argmax_units(const Lines& l) {

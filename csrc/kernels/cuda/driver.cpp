@@ -163,9 +163,10 @@ std::string entry_points() {
       "#include \"kernels/cuda/grid.h\"\nusing namespace safe_ops::cuda;\n";
   for (const auto& [type, symbol, bytes] : entries()) {
     source += "static_assert(sizeof(" + type + ") == " + std::to_string(bytes) + ");\n";
-    source += "extern \"C\" __global__ void __launch_bounds__(kBlock) " + symbol +
-              "(const " + type + " body, int64_t threads) {\n";
-    source += "  run_thread(body, threads, blockIdx.x, threadIdx.x);\n}\n";
+    source += "extern \"C\" __global__ void __launch_bounds__(kBlock, Block<" + type +
+              ">::kLeastResident) " + symbol + "(const " + type +
+              " body, int64_t threads) {\n";
+    source += "  run_thread(body, threads);\n}\n";
   }
   return source;
 }

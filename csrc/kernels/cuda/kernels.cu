@@ -4,8 +4,9 @@
 namespace safe_ops::cuda {
 
 template <class Body>
-__global__ void __launch_bounds__(kBlock) kernel(const Body body, int64_t threads) {
-  run_thread(body, threads, blockIdx.x, threadIdx.x);
+__global__ void __launch_bounds__(kBlock, Block<Body>::kLeastResident)
+    kernel(const Body body, int64_t threads) {
+  run_thread(body, threads);
 }
 
 struct DeviceGrid {

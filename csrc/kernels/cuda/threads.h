@@ -6,6 +6,8 @@
 
 namespace safe_ops::cuda {
 
+constexpr int kBlock = 256;
+
 SAFE_OPS_INLINE bool aligned(const void* pointer) {
   return uintptr_t(pointer) % 16 == 0;
 }
@@ -27,21 +29,10 @@ SAFE_OPS_INLINE int64_t split(int64_t& index, int64_t size) {
   return whole - index * size;
 }
 
-// Eight elements, and so one whole byte of the mask.
-template <class F, class T>
-struct MapThread {
-  struct alignas(16) Group {
-    T at[8];
-  };
-  Map m;
-
-  int64_t threads() const { return ceil_div(m.count, 8); }
-
-  static SAFE_OPS_INLINE void move(void* to, const void* from) {
-#pragma unroll
-    for (unsigned i = 0; i < sizeof(Group); i += 16)
-      move16(static_cast<char*>(to) + i, static_cast<const char*>(from) + i);
-  }
+// Eight elements, and so one whole byte of a mask.
+template <class T>
+struct alignas(16) Group {
+  T at[8];
 
   static SAFE_OPS_INLINE Group load(const T* from, int count) {
     Group group{};
@@ -55,11 +46,33 @@ struct MapThread {
     return group;
   }
 
+  SAFE_OPS_INLINE void store(T* to, int count) const {
+    if (count == 8 && aligned(to)) return move(to, this);
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      if (i < count) to[i] = at[i];
+  }
+
+  static SAFE_OPS_INLINE void move(void* to, const void* from) {
+#pragma unroll
+    for (unsigned i = 0; i < sizeof(Group); i += 16)
+      move16(static_cast<char*>(to) + i, static_cast<const char*>(from) + i);
+  }
+};
+
+// One group.
+template <class F, class T>
+struct MapThread {
+  using Group = cuda::Group<T>;
+  Map m;
+
+  int64_t threads() const { return ceil_div(m.count, 8); }
+
   SAFE_OPS_INLINE Group load_other(int64_t first, int count) const {
     const T* other = static_cast<const T*>(m.other);
-    if (m.period == m.count) return load(other + first, count);
+    if (m.period == m.count) return Group::load(other + first, count);
     int64_t used = split(first, m.repeat), at = split(first, m.period);
-    if (m.repeat == 1 && at + 8 <= m.period) return load(other + at, count);
+    if (m.repeat == 1 && at + 8 <= m.period) return Group::load(other + at, count);
     Group group;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -72,7 +85,7 @@ struct MapThread {
   SAFE_OPS_INLINE void operator()(int64_t thread) const {
     const int64_t first = thread * 8;
     const int count = int(least(8, m.count - first));
-    Group x = load(static_cast<const T*>(m.x) + first, count), other{};
+    Group x = Group::load(static_cast<const T*>(m.x) + first, count), other{};
     if constexpr (F::kBinary) other = load_other(first, count);
     unsigned gate = 0, bits = 0;
     if constexpr (F::kGate != Gate::kNone) gate = m.mask[thread];
@@ -90,14 +103,7 @@ struct MapThread {
       bits |= unsigned(e.bit) << i;
     }
 
-    T* out = static_cast<T*>(m.out) + first;
-    if (count == 8 && aligned(out)) {
-      move(out, &x);
-    } else {
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        if (i < count) out[i] = x.at[i];
-    }
+    x.store(static_cast<T*>(m.out) + first, count);
     if (F::kSetsBit && m.mask) m.mask[thread] = uint8_t(bits & ((1u << count) - 1));
   }
 };

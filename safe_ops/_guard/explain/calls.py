@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import _torch as internals
@@ -77,7 +76,7 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else internals.version_of(tensor)
 
 
-class Calls(TorchFunctionMode):
+class Calls(internals.PassiveMode):
     def __init__(self, observer: Observer) -> None:
         super().__init__()
         self._observer = observer
@@ -141,7 +140,7 @@ def following(observer: Observer) -> Iterator[None]:
         mode.remove()
 
 
-class Reads(TorchFunctionMode):
+class Reads(internals.PassiveMode):
     """Tells when the values of certain tensors are read, and not just their shapes."""
 
     _BLIND = re.compile(

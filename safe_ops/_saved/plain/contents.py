@@ -23,6 +23,7 @@ from . import settings
 from .writes import written_by
 
 _OURS = "safe_ops::activate"
+_FUSED_NORM = "safe_ops::fused_batch_norm"
 _MOST_DEPTH = 24
 SMALL = 16  # A tensor that is this many times smaller than another costs nothing beside it.
 
@@ -133,6 +134,8 @@ def _functional(op: Any) -> Any:
     """The op to replay in the place of this one, or None."""
     space, _, name = op.name().partition("::")
     name, _, overload = name.partition(".")
+    if f"{space}::{name}" == _FUSED_NORM:  # The overload that updates no statistics.
+        return op.overloadpacket.default
     name = name if name.endswith("__") else name.removesuffix("_")
     found: Any = getattr(
         getattr(getattr(torch.ops, space), name, None), overload or "default", None
@@ -222,9 +225,10 @@ class RecordingMode(internals.DispatchMode):
         listed = result if isinstance(result, list | tuple) else [result]
         with internals.outside_dispatch_modes():
             results += [t for t in listed if _is_fresh(t) and not any(t is a for a in args)]
+            made = args[0] if written and written[0] is args[0] else next(iter(listed), None)
             for tensor in results:
                 contents = self._mark(tensor)
-                if contents and call and tensor is (listed[0] if op is func else args[0]):
+                if contents and call and tensor is made:
                     _give_recipe(contents, tensor, call)
         return result
 

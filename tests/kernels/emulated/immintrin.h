@@ -1,4 +1,4 @@
-// The eight AVX-512 intrinsics that csrc/kernels/cpu/isa_avx512.h uses, lane by lane.
+// The AVX-512 intrinsics that csrc/kernels/cpu/isa_avx512.h uses, lane by lane.
 // QEMU has no AVX-512, so on other processors the loops are run at their real width
 // through these.
 #pragma once
@@ -41,6 +41,10 @@ inline __m256i _mm512_cvtps_ph(__m512 r, int) {
     halves[i] = half.bits;
   }
   return __m256i(halves);
+}
+inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+  for (int i = 0; i < 16; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
 }
 template <class R>
 inline void store_aligned(R* to, R r) {

@@ -1,0 +1,94 @@
+// The fused batch norm's kernels on tensors, as primitives.h declares them.
+#include <ATen/OpMathType.h>
+
+#include "device.h"
+#include "layout.h"
+
+namespace safe_ops {
+namespace {
+
+constexpr std::string_view kActs[] = {"none",       "relu", "relu6",
+                                      "leaky_relu", "silu", "hardswish"};
+
+void run_checked(const NormCall& call, const NormTensors& t, bool is_backward) {
+  const Device device(t.x);
+  const auto [outer, channels, inner] = call.shape;
+  Norm n{device.check_values("input", t.x, call.shape),
+         call.act,
+         call.source,
+         false,
+         outer,
+         channels,
+         inner,
+         1,
+         call.slope,
+         call.momentum,
+         call.eps};
+  TORCH_CHECK(n.count() > 0, "safe_ops: a norm needs at least one element");
+  TORCH_CHECK(is_backward ? t.other.defined() : t.out.defined(),
+              "safe_ops: a norm lacks its output or its gradient");
+  TORCH_CHECK(is_backward || n.trains() || n.source == Source::kSaved ||
+                  (t.mean.defined() && t.var.defined()),
+              "safe_ops: a norm lacks its running statistics");
+  const at::ScalarType type = t.x.scalar_type(), wide = at::toOpMathType(type);
+  device.check("statistics", t.statistics, wide, kStatistics * channels);
+  for (const at::Tensor* values : {&t.other, &t.out, &t.gated})
+    if (values->defined()) device.check("an operand", *values, type, n.count());
+  if (t.mask.defined()) device.check("mask", t.mask, at::kByte, n.mask_bytes());
+  const auto parameters = {&t.weight, &t.bias,        &t.mean,
+                           &t.var,    &t.grad_weight, &t.grad_bias};
+  for (const at::Tensor* p : parameters)
+    n.has_narrow_parameters |= p->defined() && p->scalar_type() != wide;
+  for (const at::Tensor* p : parameters)
+    if (p->defined())
+      device.check("a parameter", *p, n.has_narrow_parameters ? type : wide, channels);
+
+  n.parts = device->norm_parts(n);
+  const at::Tensor scratch = allocate({n.scratch_size()}, {1}, t.x, at::kDouble);
+  n.scratch = scratch.mutable_data_ptr<double>();
+  // The writable pointers are taken first. Taking one can move a copy-on-write storage.
+  const auto each_pointer = [&](const auto& take) {
+    take(n.out, t.out, true), take(n.gated, t.gated, true);
+    take(n.grad_weight, t.grad_weight, true), take(n.grad_bias, t.grad_bias, true);
+    take(n.mean, t.mean, n.trains()), take(n.var, t.var, n.trains());
+    take(n.statistics, t.statistics, !is_backward && n.source != Source::kSaved);
+    take(n.mask, t.mask, !is_backward);
+    take(n.x, t.x, false), take(n.other, t.other, false);
+    take(n.weight, t.weight, false), take(n.bias, t.bias, false);
+  };
+  for (const bool writable : {true, false}) {
+    each_pointer([&]<class P>(P*& field, const at::Tensor& tensor, bool is_written) {
+      if (!tensor.defined() || is_written != writable) return;
+      field = static_cast<P*>(writable ? tensor.mutable_data_ptr()
+                                       : const_cast<void*>(tensor.const_data_ptr()));
+    });
+  }
+  is_backward ? device->norm_backward(n) : device->norm(n);
+}
+
+}  // namespace
+
+int64_t NormCall::mask_bytes() const {
+  return Norm{{}, {}, {}, {}, shape[0], shape[1], shape[2]}.mask_bytes();
+}
+
+Act act_named(std::string_view name) {
+  const auto* found = std::ranges::find(kActs, name);
+  TORCH_CHECK_VALUE(found != std::end(kActs),
+                    "batch_norm_act: activation must be 'relu', 'relu6', 'leaky_relu', "
+                    "'silu', 'hardswish' or None, not '",
+                    name, "'");
+  return Act(found - kActs);
+}
+
+std::string_view name_of(Act act) { return kActs[int(act)]; }
+
+void norm(const NormCall& call, const NormTensors& tensors) {
+  run_checked(call, tensors, false);
+}
+
+void norm_backward(const NormCall& call, const NormTensors& tensors) {
+  run_checked(call, tensors, true);
+}
+
+}  // namespace safe_ops

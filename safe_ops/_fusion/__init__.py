@@ -1,0 +1,1 @@
+"""How a norm that ``fuse()`` has marked finds the activation after it, and runs with it."""

@@ -1,0 +1,47 @@
+"""Tries the fused batch norm's C++ node, whose kernels are checked on their first use."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._kernels import backends
+from .._torch.stock import NORM_ACTIVATIONS
+from . import checks, constants, node
+from .routing import Route, route
+
+SMOOTH = ("silu", "hardswish")
+
+
+def check_activation(op: str, activation: Any, negative_slope: Any) -> None:
+    if activation not in NORM_ACTIVATIONS:
+        names = ", ".join(map(repr, NORM_ACTIVATIONS))
+        raise ValueError(f"{op}: activation must be one of {names}, not {activation!r}")
+    if not isinstance(constants.plain(negative_slope), int | float):
+        kind = type(negative_slope).__name__
+        raise TypeError(f"{op}: negative_slope must be a number, not {kind}")
+
+
+def check_residual(op: str, input: Any, residual: Any) -> None:
+    """Stock's sum would raise these once the running statistics had been updated."""
+    checks.check_tensor(op, "residual", residual)
+    if checks.can_inspect(input, residual):
+        if not (residual.dim() == 0 and residual.is_cpu):
+            checks.check_device(op, "residual", residual, input)
+        checks.broadcast_shape(op, "residual", input, residual, inplace=False)
+
+
+def is_served(input: Any) -> bool:
+    """Whether this is an eager call on a tensor that the fused kernels take."""
+    if is_dynamo_compiling():
+        return False
+    if node.ops.serves_norm(input):
+        return True
+    if route(input) is not Route.EAGER or not backends.has_norms(input.device):
+        return False
+    return node.ops.serves_norm(input) is not None
+
+
+def try_batch_norm(input: Tensor, *arguments: Any) -> Tensor | None:
+    """It takes the arguments of ``batch_norm_act`` by position, and gives None if it declines."""
+    return node.ops.batch_norm(input, *arguments) if is_served(input) else None
