@@ -23,20 +23,35 @@ class Block(nn.Module):
         return out
 
 
-def main() -> None:
-    torch.manual_seed(0)
+def load() -> tuple[Tensor, Tensor]:
+    """The images and their labels, shuffled."""
     digits, order = load_digits(), torch.randperm(1797)
     images = torch.tensor(digits.images, dtype=torch.float32)[order, None] / 16
-    labels = torch.tensor(digits.target)[order]
-    train, test = slice(0, 1500), slice(1500, None)
-    model = nn.Sequential(
-        nn.Conv2d(1, 32, 3, padding=1),
-        Block(32),
-        Block(32),
-        Block(32),
-        nn.Flatten(),
-        nn.Linear(32 * 64, 10),
+    return images, torch.tensor(digits.target)[order]
+
+
+def network() -> nn.Sequential:
+    blocks = [Block(32) for _ in range(3)]
+    return nn.Sequential(
+        nn.Conv2d(1, 32, 3, padding=1), *blocks, nn.Flatten(), nn.Linear(32 * 64, 10)
     )
+
+
+def train(model: nn.Module, images: Tensor, labels: Tensor) -> float:
+    """Train on the first 1,500 digits, and return the accuracy on the others."""
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    batches = [batch for _ in range(8) for batch in torch.randperm(1500).split(50)]
+    for batch in tqdm(batches, desc="  training", unit="batch"):
+        optimizer.zero_grad()
+        F.cross_entropy(model(images[batch]), labels[batch]).backward()
+        optimizer.step()
+    with torch.no_grad():
+        return (model.eval()(images[1500:]).argmax(1) == labels[1500:]).float().mean().item()
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    (images, labels), model = load(), network()
 
     print("Stock PyTorch:")
     try:
@@ -53,19 +68,11 @@ def main() -> None:
 
     print("The same network, after safe_ops.patch():", flush=True)
     safe_ops.patch()
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     start = time.perf_counter()
-    batches = [batch for _ in range(8) for batch in torch.randperm(train.stop).split(50)]
-    for batch in tqdm(batches, desc="  training", unit="batch"):
-        optimizer.zero_grad()
-        F.cross_entropy(model(images[batch]), labels[batch]).backward()
-        optimizer.step()
+    accuracy = train(model, images, labels)
     seconds = time.perf_counter() - start
-
-    with torch.no_grad():
-        accuracy = (model.eval()(images[test]).argmax(1) == labels[test]).float().mean()
     print(f"  backend     {safe_ops.active_backend('cpu')}")
-    print(f"  accuracy    {accuracy:.1%} on {len(labels[test])} held-out digits")
+    print(f"  accuracy    {accuracy:.1%} on {len(labels) - 1500} held-out digits")
     print(f"  time        {seconds:.1f} s")
 
     print("\nMemory, on a network of convolutions, norms and SiLU:\n")

@@ -1,7 +1,12 @@
+import itertools
 import re
 import runpy
+import statistics
 
 import pytest
+import torch
+
+import safe_ops
 
 from .harness import ROOT, STOCK_ERROR
 
@@ -54,3 +59,15 @@ def test_grad_cam_is_diagnosed_and_then_draws_its_map(run):
     assert "Kind: hooked_output" in out and "##" in "".join(
         row[20:] for row in out.splitlines()[-8:]
     )
+
+
+def test_demos_network_trains_as_well_fused_as_unfused():
+    demo, accuracies = runpy.run_path(str(ROOT / "examples" / "demo.py")), {}
+    for seed, prepare in itertools.product(range(5), (safe_ops.fuse, safe_ops.revert)):
+        torch.manual_seed(seed)
+        data, model = demo["load"](), prepare(demo["network"]())
+        with safe_ops.patch(ops=() if prepare is safe_ops.fuse else "relu"):  # Fusing cures it too.
+            accuracies.setdefault(prepare, []).append(demo["train"](model, *data))
+    fused, unfused = map(statistics.mean, accuracies.values())
+    print(f"mean accuracy: {fused:.4f} fused, {unfused:.4f} unfused")
+    assert fused > 0.97 and abs(fused - unfused) < 0.005

@@ -4,31 +4,29 @@ Any instruction that is not known here becomes an ``OTHER`` step, at which a rea
 """
 
 import dis
-import enum
-import functools
 import inspect
+import weakref
 from types import CodeType
 from typing import Any, NamedTuple
 
-
-class Kind(enum.Enum):
-    LOCAL = "pushes a local or a closure's variable"
-    GLOBAL = "pushes a global"
-    CONSTANT = "pushes a constant"
-    ATTRIBUTE = "replaces the top by its attribute"
-    STORE = "pops into a local"
-    POP = "drops the top"
-    CALL = "calls with this many arguments"
-    ADD = "adds the top two, in place if the argument is true"
-    IS = "compares the top two by identity, and inverts that if the argument is true"
-    BRANCH = "pops, and jumps if the test that the argument names holds"
-    JUMP = "jumps"
-    RETURN = "returns the top"
-    OTHER = "does something else"
+# The kinds of step. They are no enum, since reaching its members would double the cost of a search.
+LOCAL = "pushes a local or a closure's variable"
+GLOBAL = "pushes a global"
+CONSTANT = "pushes a constant"
+ATTRIBUTE = "replaces the top by its attribute"
+STORE = "pops into a local"
+POP = "drops the top"
+CALL = "calls with this many arguments"
+ADD = "adds the top two, in place if the argument is true"
+IS = "compares the top two by identity, and inverts that if the argument is true"
+BRANCH = "pops, and jumps if the test that the argument names holds"
+JUMP = "jumps"
+RETURN = "returns the top"
+OTHER = "does something else"
 
 
 class Step(NamedTuple):
-    kind: Kind
+    kind: str
     argument: Any = None
     target: int | None = None  # The index of the step that it may jump to.
     names: tuple[str, ...] = ()  # The locals that it may read.
@@ -59,18 +57,18 @@ _SILENT = frozenset(
 )
 _LOCALS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF")
 _SIMPLE = {
-    "LOAD_GLOBAL": Kind.GLOBAL,
-    "LOAD_CONST": Kind.CONSTANT,
-    "LOAD_SMALL_INT": Kind.CONSTANT,
-    "LOAD_ATTR": Kind.ATTRIBUTE,
-    "LOAD_METHOD": Kind.ATTRIBUTE,
-    "STORE_FAST": Kind.STORE,
-    "POP_TOP": Kind.POP,
-    "CALL": Kind.CALL,
-    "CALL_METHOD": Kind.CALL,
-    "CALL_FUNCTION": Kind.CALL,
-    "IS_OP": Kind.IS,
-    "RETURN_VALUE": Kind.RETURN,
+    "LOAD_GLOBAL": GLOBAL,
+    "LOAD_CONST": CONSTANT,
+    "LOAD_SMALL_INT": CONSTANT,
+    "LOAD_ATTR": ATTRIBUTE,
+    "LOAD_METHOD": ATTRIBUTE,
+    "STORE_FAST": STORE,
+    "POP_TOP": POP,
+    "CALL": CALL,
+    "CALL_METHOD": CALL,
+    "CALL_FUNCTION": CALL,
+    "IS_OP": IS,
+    "RETURN_VALUE": RETURN,
 }
 _SUMS = {"BINARY_ADD": False, "INPLACE_ADD": True, "BINARY_OP+": False, "BINARY_OP+=": True}
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
@@ -79,7 +77,7 @@ _REFLECTION = frozenset(("locals", "vars", "eval", "exec", "breakpoint", "f_loca
 
 
 def _local(name: str) -> Step:
-    return Step(Kind.LOCAL, name, names=(name,))
+    return Step(LOCAL, name, names=(name,))
 
 
 def _translate(instruction: dis.Instruction) -> list[Step]:
@@ -94,21 +92,21 @@ def _translate(instruction: dis.Instruction) -> list[Step]:
     if name in ("LOAD_FAST_LOAD_FAST", "LOAD_FAST_BORROW_LOAD_FAST_BORROW"):
         return [_local(value[0]), _local(value[1])]
     if name == "STORE_FAST_LOAD_FAST":
-        return [Step(Kind.STORE, value[0]), _local(value[1])]
+        return [Step(STORE, value[0]), _local(value[1])]
     if name in ("CALL_KW", "CALL_FUNCTION_KW"):
-        return [Step(Kind.POP), Step(Kind.CALL, value)]
+        return [Step(POP), Step(CALL, value)]
     if name == "RETURN_CONST":
-        return [Step(Kind.CONSTANT, value), Step(Kind.RETURN)]
+        return [Step(CONSTANT, value), Step(RETURN)]
     if name + instruction.argrepr in _SUMS:
-        return [Step(Kind.ADD, _SUMS[name + instruction.argrepr])]
+        return [Step(ADD, _SUMS[name + instruction.argrepr])]
     if name.startswith("POP_JUMP"):
-        return [Step(Kind.BRANCH, name.partition("_IF_")[2], value)]
+        return [Step(BRANCH, name.partition("_IF_")[2], value)]
     if name in ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD"):
-        return [Step(Kind.JUMP, None, value)]
+        return [Step(JUMP, None, value)]
     if instruction.opcode in _JUMPS:
-        return [Step(Kind.OTHER, name, value)]
+        return [Step(OTHER, name, value)]
     named = value if isinstance(value, tuple) else (value,)
-    return [Step(Kind.OTHER, name, names=tuple(n for n in named if isinstance(n, str)))]
+    return [Step(OTHER, name, names=tuple(n for n in named if isinstance(n, str)))]
 
 
 def _liveness(steps: list[Step]) -> list[set[str]]:
@@ -117,10 +115,10 @@ def _liveness(steps: list[Step]) -> list[set[str]]:
     while is_changing:
         is_changing = False
         for index, step in reversed(list(enumerate(steps))):
-            names = set() if step.kind in (Kind.JUMP, Kind.RETURN) else set(live[index + 1])
+            names = set() if step.kind in (JUMP, RETURN) else set(live[index + 1])
             if step.target is not None:
                 names |= live[step.target]
-            if step.kind is Kind.STORE:
+            if step.kind is STORE:
                 names.discard(step.argument)
             names.update(step.names)
             is_changing |= names != live[index]
@@ -135,15 +133,15 @@ def _calls(steps: list[Step]) -> dict[int, Site]:
     for index, step in enumerate(steps):
         if index in targets:
             stack = []
-        if step.kind in (Kind.LOCAL, Kind.GLOBAL, Kind.CONSTANT):
+        if step.kind in (LOCAL, GLOBAL, CONSTANT):
             stack.append(Load((step,)))
-        elif step.kind is Kind.ATTRIBUTE and stack:
+        elif step.kind is ATTRIBUTE and stack:
             stack[-1] = stack[-1] and Load((*stack[-1].steps, step))
-        elif step.kind is Kind.POP:
+        elif step.kind is POP:
             del stack[-1:]
-        elif step.kind is Kind.ADD:
+        elif step.kind is ADD:
             stack[-2:] = [None]
-        elif step.kind is Kind.CALL and len(stack) > step.argument:
+        elif step.kind is CALL and len(stack) > step.argument:
             *below, callee = stack[: len(stack) - step.argument]
             sites[index], stack = Site(callee, tuple(below), index + 1), [*below, None]
         else:
@@ -151,8 +149,7 @@ def _calls(steps: list[Step]) -> dict[int, Site]:
     return sites
 
 
-@functools.lru_cache(1024)
-def read(code: CodeType) -> Program | None:
+def _read(code: CodeType) -> Program | None:
     """None for a function whose locals could be seen in a way that its steps do not show."""
     instructions = list(dis.get_instructions(code))
     has_handlers = getattr(code, "co_exceptiontable", None) or any(
@@ -172,3 +169,13 @@ def read(code: CodeType) -> Program | None:
     steps = [s if s.target is None else s._replace(target=first[s.target]) for s in steps]
     sites = {offset: site for index, site in _calls(steps).items() for offset in last[index]}
     return Program(steps, sites, _liveness(steps))
+
+
+_programs: dict[int, Program | None] = {}  # By identity, since hashing code takes long.
+
+
+def read(code: CodeType) -> Program | None:
+    if id(code) not in _programs:
+        _programs[id(code)] = _read(code)
+        weakref.finalize(code, _programs.pop, id(code), None).atexit = False
+    return _programs[id(code)]

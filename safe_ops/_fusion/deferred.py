@@ -1,7 +1,7 @@
-"""Stand-ins that put a batch norm off until its activation is called.
+"""A stand-in for a batch norm's result, which puts the norm off until its activation is called.
 
-They are handed only to code that the lookahead has read. Should anything else get one all the
-same, it runs stock's norm and behaves as the result.
+It is handed only to code that the lookahead has read. Should anything else get it all the same, it
+runs stock's norm and behaves as the result.
 """
 
 from typing import Any
@@ -32,52 +32,14 @@ def _activation(func: Any, options: dict[str, Any]) -> tuple[str, Any] | None:
 def _real(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_real, value))
-    return value.tensor() if isinstance(value, StandIn) else value
+    return value.tensor() if type(value) is Result else value
 
 
-class StandIn:
-    def tensor(self) -> Tensor:
-        raise NotImplementedError
+class Result:
+    """It is made from the arguments of ``F.batch_norm``, and a residual may be added to it."""
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.tensor(), name)
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*_real(args), **{key: _real(value) for key, value in (kwargs or {}).items()})
-
-
-class Input(StandIn):
-    """A norm's input. The layer's own forward chooses the arguments of ``F.batch_norm``."""
-
-    def __init__(self, input: Tensor) -> None:
-        self._input, self.dim = input, input.dim
-
-    def tensor(self) -> Tensor:
-        return self._input
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is stock.batch_norm and type(args[0]) is cls:
-            return Result(*args, **kwargs)
-        return super().__torch_function__(func, types, args, kwargs)
-
-
-class Result(StandIn):
-    """A norm's result, to which a residual may have been added."""
-
-    def __init__(
-        self,
-        input: Input,
-        mean: Tensor | None,
-        var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> None:
-        self._call: Any = input.tensor(), mean, var, weight, bias, training, momentum, eps
+    def __init__(self, *call: Any) -> None:
+        self._call: Any = call
         self._residual: Tensor | None = None
         self._made: Tensor | None = None
         self._records = torch.is_grad_enabled()
@@ -111,6 +73,9 @@ class Result(StandIn):
             self._residual = other
         return self._residual is not None
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.tensor(), name)
+
     def __add__(self, other: Any) -> Any:
         return self if self._takes(other) else self.tensor() + other
 
@@ -129,4 +94,4 @@ class Result(StandIn):
             self._call = call
         elif func in _SUMS and not kwargs and type(args[1]) is cls and args[1]._takes(args[0]):
             return args[1]
-        return super().__torch_function__(func, types, args, kwargs)
+        return func(*_real(args), **{key: _real(value) for key, value in (kwargs or {}).items()})

@@ -11,14 +11,31 @@ from types import FrameType
 from typing import Any, Protocol
 
 from . import bytecode
-from .bytecode import Kind, Load, Program, Step
+from .bytecode import (
+    ADD,
+    ATTRIBUTE,
+    BRANCH,
+    CALL,
+    CONSTANT,
+    GLOBAL,
+    IS,
+    JUMP,
+    LOCAL,
+    POP,
+    RETURN,
+    STORE,
+    Load,
+)
 
 
-class Symbol(enum.Enum):
-    RESULT = "the layer's result"
-    SUM = "that result plus another tensor"
-    TENSOR = "a tensor that is yet to be made"
-    UNKNOWN = "anything"
+class Symbol(str):
+    """Stands for a value that cannot be had now."""
+
+
+RESULT = Symbol("the layer's result")
+SUM = Symbol("that result plus another tensor")
+TENSOR = Symbol("a tensor that is yet to be made")
+UNKNOWN = Symbol("anything")
 
 
 class Fate(enum.Enum):
@@ -31,7 +48,7 @@ class Judge(Protocol):
     """What the search needs to know of PyTorch."""
 
     def attribute(self, owner: Any, name: str) -> Any:
-        """Its value if that can be had without running any code, and else ``Symbol.UNKNOWN``."""
+        """Its value if that can be had without running any code, and else ``UNKNOWN``."""
 
     def fate_in(self, callee: Any) -> Fate:
         """What becomes of the first argument of this call."""
@@ -46,23 +63,15 @@ _SIMPLE = (type(None), bool, int, float, str)
 _MOST_STEPS = 100
 
 
-class _Lost(Exception):
-    pass
-
-
-def _is_followed(value: Any) -> bool:
-    return value is Symbol.RESULT or value is Symbol.SUM
-
-
-def _holds(test: str, value: Any) -> bool:
-    if isinstance(value, Symbol):
-        raise _Lost
+def _holds(test: str, value: Any) -> bool | None:
+    """None if that is not known, or the test could run the user's code."""
+    kind = type(value)
+    if kind is Symbol:
+        return None
     if test in ("NONE", "NOT_NONE"):
         return (value is None) == (test == "NONE")
-    if type(value) not in _SIMPLE and (
-        hasattr(type(value), "__bool__") or hasattr(type(value), "__len__")
-    ):
-        raise _Lost
+    if kind not in _SIMPLE and (hasattr(kind, "__bool__") or hasattr(kind, "__len__")):
+        return None
     return bool(value) == (test == "TRUE")
 
 
@@ -74,109 +83,45 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     return variables
 
 
-class _Search:
-    def __init__(self, frame: FrameType, program: Program, judge: Judge) -> None:
-        self._variables, self._globals = variables_of(frame), frame.f_globals
-        self._program, self._judge = program, judge
-        self._stack: list[Any] = []
-        self._holders: set[str] = set()  # The locals that the result has been stored in.
+def _value_of(load: Load | None, variables: dict[str, Any], frame: FrameType, judge: Judge) -> Any:
+    value: Any = UNKNOWN
+    for kind, name, _, _ in load.steps if load else ():
+        if kind is ATTRIBUTE:
+            value = judge.attribute(value, name)
+        elif kind is CONSTANT:
+            value = name
+        else:
+            value = (variables if kind is LOCAL else frame.f_globals).get(name, UNKNOWN)
+    return value
 
-    def value_of(self, load: Any) -> Any:
-        if type(load) is not Load:
-            return load
-        value = None
-        for step in load.steps:
-            value = self._loaded(step, value)
-        return value
 
-    def _loaded(self, step: Step, owner: Any) -> Any:
-        kind = step.kind
-        if kind is Kind.ATTRIBUTE:
-            return self._judge.attribute(owner, step.argument)
-        if kind is Kind.CONSTANT:
-            return step.argument
-        scope = self._variables if kind is Kind.LOCAL else self._globals
-        return scope.get(step.argument, Symbol.UNKNOWN)
+def _called(stack: list[Any], count: int, judge: Judge) -> Any:
+    """Pop a call. This gives its value, or None if it is the activation."""
+    if not 0 < count < len(stack):
+        return UNKNOWN
+    callee, first, *rest = stack[-count - 1 :]
+    del stack[-count - 1 :]
+    if first is RESULT or first is SUM:
+        if rest and not all(type(value) in _SIMPLE for value in rest):
+            return UNKNOWN
+        fate = judge.fate_in(callee)
+        return None if fate is Fate.ACTIVATED else first if fate is Fate.PASSED_ON else UNKNOWN
+    is_tensor = first is TENSOR or judge.is_tensor(first)
+    return TENSOR if is_tensor and not rest and judge.is_harmless(callee) else UNKNOWN
 
-    def _pop(self) -> Any:
-        if not self._stack:
-            raise _Lost
-        return self._stack.pop()
 
-    def _give_up_result(self, index: int) -> None:
-        """From this step on, nothing may reach the result by any other way."""
-        live = self._program.live[index]
-        is_held = any(
-            name in live and _is_followed(self._variables[name]) for name in self._holders
-        )
-        if is_held or any(map(_is_followed, self._stack)):
-            raise _Lost
+def _added(left: Any, right: Any, inplace: bool, judge: Judge) -> Symbol:
+    if right is RESULT and not inplace:
+        left, right = right, left
+    return SUM if left is RESULT and (right is TENSOR or judge.is_tensor(right)) else UNKNOWN
 
-    def _call(self, count: int) -> Any:
-        """The call's value, or None if it is the activation."""
-        *rest, first = [self._pop() for _ in range(count)] or [Symbol.UNKNOWN]
-        callee = self._pop()
-        if _is_followed(first) and all(type(value) in _SIMPLE for value in rest):
-            fate = self._judge.fate_in(callee)
-            if fate is Fate.ACTIVATED:
-                return None
-            if fate is Fate.PASSED_ON and not rest:
-                return first
-        elif not rest and self._is_tensor(first) and self._judge.is_harmless(callee):
-            return Symbol.TENSOR
-        raise _Lost
 
-    def _is_tensor(self, value: Any) -> bool:
-        return value is Symbol.TENSOR or self._judge.is_tensor(value)
-
-    def _add(self, inplace: bool) -> None:
-        right, left = self._pop(), self._pop()
-        if right is Symbol.RESULT and not inplace:
-            left, right = right, left
-        if left is not Symbol.RESULT or not self._is_tensor(right):
-            raise _Lost
-
-    def run(self, site: bytecode.Site, value: Symbol) -> tuple[Fate, Symbol]:
-        stack, steps, index = self._stack, self._program.steps, site.after
-        stack += [self.value_of(load) if load else Symbol.UNKNOWN for load in site.below]
-        stack.append(value)
-        for _ in range(_MOST_STEPS):
-            step, index = steps[index], index + 1
-            kind = step.kind
-            if kind is Kind.LOCAL or kind is Kind.GLOBAL or kind is Kind.CONSTANT:
-                stack.append(self._loaded(step, None))
-            elif kind is Kind.ATTRIBUTE:
-                stack.append(self._loaded(step, self._pop()))
-                if stack[-1] is Symbol.UNKNOWN:  # A property could do anything.
-                    raise _Lost
-            elif kind is Kind.STORE:
-                self._variables[step.argument] = self._pop()
-                self._holders.add(step.argument)
-            elif kind is Kind.CALL:
-                if (made := self._call(step.argument)) is None:
-                    # A local that takes the activation's result is not live here.
-                    self._give_up_result(index)
-                    return Fate.ACTIVATED, value
-                stack.append(made)
-            elif kind is Kind.ADD:
-                self._add(step.argument)
-                self._give_up_result(index)
-                stack.append(value := Symbol.SUM)
-            elif kind is Kind.IS:
-                right, left = self._pop(), self._pop()
-                if isinstance(left, Symbol) or isinstance(right, Symbol):
-                    raise _Lost
-                stack.append((left is right) != bool(step.argument))
-            elif kind is Kind.JUMP or kind is Kind.BRANCH:
-                if kind is Kind.JUMP or _holds(step.argument, self._pop()):
-                    index = step.target or 0
-            elif kind is Kind.POP:
-                self._pop()
-            elif kind is Kind.RETURN and self._pop() is value:
-                return Fate.PASSED_ON, value
-            else:
-                break
-        raise _Lost
+def _is_reachable(stack: list[Any], variables: dict[str, Any], live: set[str]) -> bool:
+    """Whether the program can still get at the result, which an op has just taken."""
+    for value in (*stack, *map(variables.get, live)):  # noqa: SIM110  This is the faster form.
+        if value is RESULT or value is SUM:
+            return True
+    return False
 
 
 def fate_after_call(
@@ -184,14 +129,60 @@ def fate_after_call(
 ) -> tuple[Fate, Symbol]:
     """What becomes of value, if the call of callee that this frame is making returns it."""
     program = bytecode.read(frame.f_code)
-    site = program and program.sites.get(frame.f_lasti)
-    if not program or not site:
+    if not program or not (site := program.sites.get(frame.f_lasti)):
         return Fate.UNKNOWN, value
-    search = _Search(frame, program, judge)
-    try:
-        # The frame may have called something else, such as map(), which has called the layer.
-        if search.value_of(site.callee) is callee:
-            return search.run(site, value)
-    except _Lost:
-        pass
+    variables = variables_of(frame)
+    # The frame may have called something else, such as map(), which has called the layer.
+    if _value_of(site.callee, variables, frame, judge) is not callee:
+        return Fate.UNKNOWN, value
+    # What lies under the known part of the stack is unknown too.
+    stack = [
+        UNKNOWN,
+        UNKNOWN,
+        *[_value_of(load, variables, frame, judge) for load in site.below],
+        value,
+    ]
+    steps, index = program.steps, site.after
+    for _ in range(_MOST_STEPS):
+        kind, argument, target, _ = steps[index]
+        index += 1
+        if kind is LOCAL:
+            stack.append(variables.get(argument, UNKNOWN))
+        elif kind is GLOBAL:
+            stack.append(frame.f_globals.get(argument, UNKNOWN))
+        elif kind is CONSTANT:
+            stack.append(argument)
+        elif len(stack) < 3 and kind is not JUMP:
+            break
+        elif kind is STORE:
+            variables[argument] = stack.pop()
+        elif kind is ATTRIBUTE:
+            stack[-1] = judge.attribute(stack[-1], argument)
+            if stack[-1] is UNKNOWN:  # A property could do anything.
+                break
+        elif kind is CALL:
+            made = _called(stack, argument, judge)
+            if made is None and not _is_reachable(stack, variables, program.live[index]):
+                return Fate.ACTIVATED, value
+            if made is None or made is UNKNOWN:
+                break
+            stack.append(made)
+        elif kind is ADD:
+            right, left = stack.pop(), stack.pop()
+            value = _added(left, right, argument, judge)
+            if value is UNKNOWN or _is_reachable(stack, variables, program.live[index]):
+                break
+            stack.append(value)
+        elif kind is IS:
+            right, left = stack.pop(), stack.pop()
+            is_known = type(left) is not Symbol and type(right) is not Symbol
+            stack.append((left is right) != bool(argument) if is_known else UNKNOWN)
+        elif kind is JUMP or kind is BRANCH:
+            if (jumps := kind is JUMP or _holds(argument, stack.pop())) is None:
+                break
+            index = (target or 0) if jumps else index
+        elif kind is POP:
+            stack.pop()
+        else:
+            return Fate.PASSED_ON if kind is RETURN and stack[-1] is value else Fate.UNKNOWN, value
     return Fate.UNKNOWN, value

@@ -11,7 +11,7 @@ from .. import _torch as internals
 from .. import functional
 from .._ops.forwards import unwrapped_forward
 from .._torch import stock
-from .lookahead import Fate, Symbol
+from .lookahead import UNKNOWN, Fate
 
 _LAYERS = nn.modules.activation
 # Each activation, with the function that its forward looks up in torch.nn.functional.
@@ -73,16 +73,16 @@ class StockJudge:
     def attribute(self, owner: Any, name: str) -> Any:
         kind: Any = type(owner)
         if kind is types.ModuleType:
-            return vars(owner).get(name, Symbol.UNKNOWN)
+            return vars(owner).get(name, UNKNOWN)
         if not issubclass(kind, nn.Module) or kind.__getattribute__ is not object.__getattribute__:
-            return Symbol.UNKNOWN
-        if any(name in vars(base) for base in kind.__mro__):  # It may be a property.
-            return Symbol.UNKNOWN
+            return UNKNOWN
+        if hasattr(kind, name):  # It may be a property.
+            return UNKNOWN
         if name in vars(owner):
             return vars(owner)[name]
         if kind.__getattr__ is not nn.Module.__getattr__:
-            return Symbol.UNKNOWN
-        return internals.children_table(owner).get(name, Symbol.UNKNOWN)
+            return UNKNOWN
+        return internals.children_table(owner).get(name, UNKNOWN)
 
     def fate_in(self, callee: Any) -> Fate:
         return Fate.ACTIVATED if id(callee) in _FUNCTION_IDS else fate_in_turn([callee])

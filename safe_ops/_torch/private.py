@@ -414,6 +414,12 @@ def state_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any
     return module._parameters, module._buffers
 
 
+def state_of(module: torch.nn.Module, names: tuple[str, ...]) -> list[Any]:
+    """These attributes of a module, in a fraction of the time that ``getattr`` takes."""
+    found = {**module._buffers, **module._parameters, **vars(module)}
+    return [found[name] if name in found else getattr(module, name) for name in names]
+
+
 def children_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 

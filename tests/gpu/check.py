@@ -60,7 +60,12 @@ def plan(rehearse):
             tuple(variables.items()),
         )
 
-    suite = ["tests/ops", "tests/kernels/test_backends.py", "tests/memory/test_neighbours.py"]
+    suite = [
+        "tests/ops",
+        "tests/fusion",
+        "tests/kernels/test_backends.py",
+        "tests/memory/test_neighbours.py",
+    ]
     if not importlib.util.find_spec("expecttest"):  # PyTorch's samples import it.
         suite.append("--ignore=tests/ops/test_opinfo.py")
     both = " ".join(backends)
@@ -100,6 +105,11 @@ def plan(rehearse):
     if importlib.util.find_spec("torchvision"):
         only = "resnet18, 8" if rehearse else "resnet18"
         timings.append(benchmark(backends[0], parts=("steps", "guard"), only=only))
+        only = "[4, 16" if rehearse else "channels-last"
+        timings.append(benchmark(backends[0], "--no-compile", parts=("norm",), only=only))
+        if not rehearse:
+            only = "resnet50, channels-last"
+            timings.append(benchmark(backends[0], "--no-compile", parts=("fuse",), only=only))
         timings.append(
             benchmark(backends[0], parts=("recompute",), only="host" if rehearse else "ResNet-50")
         )

@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from safe_ops._kernels import reference
+from safe_ops._kernels import norms, reference
 from safe_ops._kernels.formulas import FORMULAS
+from safe_ops._torch.stock import NORM_ACTIVATIONS
 
 from ..harness import DTYPES, assert_same, values
 
@@ -148,3 +149,18 @@ class Contract:
         out = torch.ones(1, 2, 2, 1)
         kernels.unpool(torch.ones_like(out), places, ((3, 3), (1, 1), (1, 1), (1, 1)), out)
         assert not out.any()
+
+
+class NormContract:
+    """The optional family. Its oracle is stock's batch norm in float64."""
+
+    @each_type
+    @pytest.mark.parametrize("activation", NORM_ACTIVATIONS)
+    def test_norm_with_ragged_runs_in_both_layouts(self, kernels, dtype, activation):
+        planes = [(3, 5, 2), (4, 3, 49), (1, 6, 64), (9, 2, 1100), (70, 4, 7)]
+        rows = [(5, 1, 1), (33, 7, 1), (20, 24, 1), (300, 32, 1), (11, 265, 1)]
+        for number, shape in enumerate([*planes, *rows]):
+            for trains in (True, False):
+                has_residual = activation not in ("silu", "hardswish") and number % 2 == trains
+                case = norms.Case(shape, dtype, activation, trains, has_residual, number % 3 == 0)
+                norms.compare(kernels, case, torch.get_default_device())

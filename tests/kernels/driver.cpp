@@ -6,8 +6,9 @@
 
 #ifdef SAFE_OPS_ISA
 #include "kernels/cpu/loops.cpp"
+#include "kernels/cpu/norm_schedule.h"
 #else
-#include "kernels/cuda/grid.h"
+#include "host_grid.h"
 #endif
 
 namespace {
@@ -24,6 +25,10 @@ void split(Loop loop, const Args& args, int64_t units, Extra... extra) {
     if (cuts[i] < cuts[i + 1]) loop(args, cuts[i], cuts[i + 1], extra...);
 }
 
+const auto spread = [](int64_t units, int64_t, auto range) {
+  split([&](int, int64_t begin, int64_t end) { range(begin, end); }, 0, units);
+};
+
 const Kernels kernels = {
     [](const Map& m) {
       const bool stream = m.out != m.x && uintptr_t(m.out) % 64 == 0;
@@ -34,16 +39,11 @@ const Kernels kernels = {
     [](const Lines& l) { split(loops.put, l, l.outer * l.inner); },
     [](const Pool& p) { split(loops.pool, p, cpu::pool_units(p)); },
     [](const Pool& p) { split(loops.unpool, p, p.planes); },
-    [](const Fold& f) { split(loops.fold, f, f.bytes()); }};
+    [](const Fold& f) { split(loops.fold, f, f.bytes()); },
+    [](const Norm& n) { return n.inner > 1 && n.channels > 3 ? 1 : least(n.outer, 3); },
+    [](const Norm& n) { cpu::run_norm(loops, n, spread); },
+    [](const Norm& n) { cpu::run_norm_backward(loops, n, spread); }};
 #else
-struct HostGrid {
-  template <class Body>
-  static void run(int64_t blocks, const Body& body, int64_t threads) {
-    for (int64_t block = blocks - 1; block >= 0; --block)
-      for (int thread = 0; thread < cuda::kBlock; ++thread)
-        cuda::run_thread(body, threads, block, thread);
-  }
-};
 const Kernels kernels = cuda::Launcher<HostGrid>::kernels;
 #endif
 
@@ -78,6 +78,7 @@ int main() {
       Lines lines;
       Pool pool;
       Fold fold;
+      Norm norm;
     } args;
     const int64_t kernel = number();
     receive(&args, number());
@@ -98,6 +99,12 @@ int main() {
     if (kernel == 4) kernels.pool(args.pool);
     if (kernel == 5) kernels.unpool(args.pool);
     if (kernel == 6) kernels.fold(args.fold);
+    if (kernel >= 7) {
+      args.norm.parts = kernels.norm_parts(args.norm);
+      std::vector<double> scratch(args.norm.scratch_size(), NAN);
+      args.norm.scratch = scratch.data();
+      (kernel == 7 ? kernels.norm : kernels.norm_backward)(args.norm);
+    }
     for (const Buffer& buffer : buffers) {
       fwrite(buffer.data, 1, buffer.bytes, stdout);
       free(buffer.block);

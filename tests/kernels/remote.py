@@ -127,3 +127,11 @@ class Remote:
 
     def fold(self, places, bits, packed, unfolds):
         self._call(6, "3q", (places.numel(), bits, unfolds), [places, packed])
+
+    def norm(self, activation, slope, source, momentum, eps, is_backward, tensors):
+        x, statistics, other, weight, bias, mean, var, out, gated, *rest = tensors
+        is_narrow = any(t is not None and t.itemsize == 2 for t in (weight, rest[0]))
+        act = ["none", "relu", "relu6", "leaky_relu", "silu", "hardswish"].index(activation)
+        fields = _TYPES[x.dtype], act, source, is_narrow, *x.shape, 0, slope, momentum, eps
+        pointers = [x, statistics, None, other, weight, bias, mean, var, out, gated, *rest]
+        self._call(7 + is_backward, "4i4q3d", fields, pointers)

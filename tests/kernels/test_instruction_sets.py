@@ -5,13 +5,13 @@ import platform
 import pytest
 
 from ..harness import needs_extension, python
-from .contract import Contract
+from .contract import Contract, NormContract
 from .remote import Remote
 
 
 @pytest.mark.slow
 @pytest.mark.version_independent
-class TestLoops(Contract):
+class TestLoops(Contract, NormContract):
     @pytest.fixture(scope="class", params=["plain", "avx2", "avx512", "neon"])
     def kernels(self, request):
         remote = Remote(request.param)

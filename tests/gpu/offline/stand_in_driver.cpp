@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/cuda/grid.h"
+#include "../../kernels/host_grid.h"
 
 namespace {
 using namespace safe_ops::cuda;
@@ -27,9 +27,7 @@ template <class Body>
 bool run_grid(int64_t blocks, void** parameters) {
   const Body& body = *static_cast<Body*>(parameters[0]);
   const int64_t threads = *static_cast<int64_t*>(parameters[1]);
-  for (int64_t block = blocks - 1; block >= 0; --block)
-    for (int thread = 0; thread < kBlock; ++thread)
-      run_thread(body, threads, block, thread);
+  HostGrid::run(blocks, body, threads);
   return threads == body.threads() && blocks == safe_ops::ceil_div(threads, kBlock);
 }
 

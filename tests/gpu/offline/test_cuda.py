@@ -13,12 +13,12 @@ from safe_ops._saved import native as native_engine
 
 from ...harness import python
 from ...install.compilers import NO_COMPILER
-from ...kernels.contract import Contract
+from ...kernels.contract import Contract, NormContract
 from ...kernels.remote import Remote
 from .disassembly import functions, has_wide, spills
 
 
-class TestThreadBodiesOnTheHost(Contract):
+class TestThreadBodiesOnTheHost(Contract, NormContract):
     """Every block and thread of the real launch shape, under ASan and UBSan."""
 
     @pytest.fixture(scope="class")
@@ -80,10 +80,12 @@ def test_hot_kernels_move_128_bits_and_none_spills(library, compiler, architectu
         kernels = functions(_build.obtain(native.nvrtc_target(architecture)))
     maps = {name: code for name, code in kernels.items() if "MapThread" in name}
     (pack,) = (code for name, code in kernels.items() if "PackThread" in name)
-    assert len(maps) == 4 * len(FORMULAS) and len(kernels) == len(maps) + 2 + 4 * 5
+    assert len(maps) == 4 * len(FORMULAS) and len(kernels) == len(maps) + 2 + 4 * 10
     assert [name for name, code in maps.items() if not has_wide("LDG", code)] == []
     assert [name for name, code in maps.items() if not has_wide("STG", code)] == []
     assert has_wide("LDG", pack)
+    passes = [code for name, code in kernels.items() if re.search("(Pass|Sum)Thread", name)]
+    assert len(passes) == 4 * 4 and all(has_wide("LDG", code) for code in passes)
     assert [name for name, code in kernels.items() if spills(code)] == []
     (leak,) = (code for name, code in maps.items() if "LeakyRelu" in name and "BFloat16" in name)
     assert re.search(r"F2FP?\.BF16", leak)

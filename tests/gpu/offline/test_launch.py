@@ -15,11 +15,12 @@ from cuda.pathfinder import find_nvidia_header_directory
 
 import safe_ops
 from safe_ops._build.targets import SOURCES
-from safe_ops._kernels import native
+from safe_ops._kernels import native, norms
 from safe_ops._kernels.check import check
 
 from ...harness import DTYPES, assert_same, values
-from ...kernels.contract import Contract
+from ...kernels.contract import Contract, NormContract
+from ...ops import test_norm as norm_tests
 from ...ops.test_values import compare
 from ...table import each_op
 
@@ -64,7 +65,7 @@ def state(driver, monkeypatch):
     extension.set_kernels("cpu", loops)
 
 
-class TestKernels(Contract):
+class TestKernels(Contract, NormContract):
     @pytest.fixture
     def kernels(self, state):
         yield native.load_cpu()
@@ -146,6 +147,18 @@ def test_pooling_launches_at_most_twice_each_way(state, kernel, launches):
     assert {e.name for e in profiler.events() if e.name.startswith("aten::")} <= {"aten::detach"}
     wanted = F.max_pool2d(x.relu(), kernel)
     assert_same((out, grad), (wanted, torch.autograd.grad(wanted, x, wanted.detach())[0]))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_fused_norm_launches_three_times_each_way(state, layout):
+    norms.check.__wrapped__(native.load_cpu(), torch.device("cpu"))
+    x = (300 + torch.randn(6, 40, 30, 30)).contiguous(memory_format=layout)
+    safe_ops.batch_norm_act(x, None, None, training=True)
+    state.launches = 0
+    case = norm_tests.make(x, residual=True)
+    got = norm_tests.results(safe_ops.batch_norm_act, case)
+    assert state.launches == 6
+    norm_tests.assert_as_accurate(got, case)
 
 
 def test_one_long_line_fills_the_gpu(state):

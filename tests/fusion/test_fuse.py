@@ -1,0 +1,298 @@
+import copy
+import gc
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+import safe_ops
+from safe_ops import fuse, revert
+from safe_ops._autograd import graph
+from safe_ops._fusion import deferred, norms
+
+from ..harness import BACKENDS, DEVICE, ROOT, TORCHSCRIPT, assert_equal, use_backend
+
+pytestmark = pytest.mark.skipif(BACKENDS[0] in ("torch", "triton"), reason="it needs the extension")
+
+
+@pytest.fixture(autouse=True)
+def _on_the_device():
+    with torch.device(DEVICE):
+        yield
+
+
+class Residual(nn.Module):
+    """Laid out as torchvision's block is, with one ReLU that is called twice."""
+
+    def __init__(self, downsample=None):
+        super().__init__()
+        self.conv1, self.conv2 = nn.Conv2d(4, 4, 3, padding=1), nn.Conv2d(4, 4, 1)
+        self.bn1, self.bn2 = nn.BatchNorm2d(4), nn.BatchNorm2d(4)
+        self.relu, self.downsample, self.drops = nn.ReLU(inplace=True), downsample, False
+
+    def forward(self, x):
+        identity = x
+        out = self.conv2(self.relu(self.bn1(self.conv1(x))))
+        out = self.bn2(out)
+        if self.drops and self.training:
+            out = out * 0.5
+        if self.downsample is not None:
+            identity = self.downsample(x)
+        out += identity
+        return self.relu(out)
+
+
+def block(forward, **children):
+    model = type("Block", (nn.Module,), {"forward": forward})()
+    for name, child in {"bn": nn.BatchNorm2d(4), **children}.items():
+        setattr(model, name, child)
+    return model
+
+
+def pair(activation=nn.ReLU):
+    return nn.Sequential(nn.BatchNorm2d(4), activation())
+
+
+def step(model, call=None):
+    """The output, the gradients and the state, and how many norms ran fused."""
+    torch.manual_seed(1)
+    x = torch.randn(3, 4, 5, 5, dtype=torch.float64, requires_grad=True)
+    out = (call or model)(x * 1)
+    fused = sum(n.name() == "SafeBatchNormActBackward" for n in graph.walk([out.grad_fn], set()))
+    grads = torch.autograd.grad(
+        out, [x, *model.parameters()], torch.randn_like(out), allow_unused=True
+    )
+    return (out, [g for g in grads if g is not None], model.state_dict()), fused
+
+
+def check(model, fused, change=lambda model: None):
+    theirs = model.double()
+    ours = fuse(copy.deepcopy(theirs))
+    step(ours), step(theirs)
+    change(ours), change(theirs)
+    (got, count), (wanted, _) = step(ours), step(theirs)
+    assert count == fused
+    torch.testing.assert_close(got, wanted, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "activation", [nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.Hardswish, safe_ops.SafeReLU6]
+)
+@pytest.mark.parametrize("training", [True, False])
+def test_sequential_neighbours(activation, training):
+    check(pair(activation).train(training), 1)
+
+
+@pytest.mark.parametrize(
+    "function", [F.relu, F.relu6, F.leaky_relu, F.silu, F.hardswish, torch.relu, safe_ops.relu]
+)
+def test_functions(function):
+    check(block(lambda self, x: function(self.bn(x))), 1)
+
+
+@pytest.mark.parametrize(
+    "options", [{"momentum": None}, {"affine": False}, {"track_running_stats": False}], ids=str
+)
+@pytest.mark.parametrize("training", [True, False])
+def test_the_norms_options(options, training):
+    check(nn.Sequential(nn.BatchNorm2d(4, **options), nn.ReLU()), 1, lambda m: m.train(training))
+
+
+def test_other_dimensions_residuals_and_nesting():
+    check(nn.Sequential(nn.Flatten(2), nn.BatchNorm1d(4), nn.Identity(), nn.ReLU()), 1)
+    check(nn.Sequential(nn.Unflatten(2, (5, 1)), nn.BatchNorm3d(4), nn.SiLU()), 1)
+    check(nn.Sequential(nn.Sequential(nn.BatchNorm2d(4)), nn.ReLU()), 1)
+    check(Residual(), 2)
+    check(Residual(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))), 2)
+    check(block(lambda self, x: F.leaky_relu(x + self.bn(x), 0.3, inplace=True)), 1)
+    check(
+        block(lambda self, x: F.relu(self.inner(x)), inner=block(lambda self, x: self.bn(x) + x)), 1
+    )
+    check(safe_ops.convert(Residual()), 2)
+
+
+def _second_user(self, x):
+    y = self.bn(x)
+    return F.relu(y) + y
+
+
+def _adds_into_the_residual(self, x):
+    kept = x * 2
+    out = kept
+    out += self.bn(x)
+    return F.relu(out) + kept
+
+
+def _broadcasts(self, x):
+    row = x.mean(0)
+    return F.relu(self.bn(x) + row)
+
+
+def _shares_a_norm(self, x):
+    y = x * 3
+    return F.relu(self.bn(x) + self.bn(y))
+
+
+class Doubled(nn.BatchNorm2d):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Shifted(nn.ReLU):
+    def forward(self, x):
+        return super().forward(x - 1)
+
+
+def test_what_cannot_be_proved_is_left_alone():
+    for forward in (_second_user, _adds_into_the_residual, _broadcasts, _shares_a_norm):
+        check(block(forward), 0)
+    check(block(lambda self, x: F.silu(self.bn(x) + x)), 0)
+    check(nn.Sequential(Doubled(4), nn.ReLU()), 0)
+    check(pair(Shifted), 0)
+    check(pair(nn.Tanh), 0)
+    norm = nn.BatchNorm2d(4)
+    check(nn.Sequential(norm, nn.ReLU(), norm, nn.Tanh()), 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "fused"),
+    [
+        (lambda m: setattr(m, "drops", True), 1),
+        (lambda m: setattr(m.eval(), "drops", True), 2),
+        (lambda m: setattr(m, "relu", nn.Tanh()), 0),
+        (lambda m: setattr(m, "downsample", nn.Dropout()), 1),
+        (lambda m: setattr(m.relu, "forward", torch.sin), 0),
+        (lambda m: setattr(m.bn1, "forward", torch.sin), 1),
+        (lambda m: m.bn1.register_forward_hook(lambda _, x, y: y * 2), 1),
+        (lambda m: m.bn2.register_forward_pre_hook(lambda _, x: x[0].sin()), 1),
+        (lambda m: m.relu.register_forward_pre_hook(lambda _, x: x[0] - 1), 0),
+        (
+            lambda m: (
+                m.bn1.register_full_backward_hook(lambda *_: None)
+                and setattr(m.relu, "inplace", False)
+            ),
+            1,
+        ),
+        (lambda m: m.register_forward_hook(lambda _, x, y: y * 2), 2),
+        (lambda m: nn.utils.parametrize.register_parametrization(m.bn1, "weight", nn.Tanh()), 1),
+    ],
+)
+def test_a_later_change_gives_the_unfused_models_result(change, fused):
+    check(Residual(), fused, change)
+
+
+def test_whatever_watches_every_call_sees_tensors(monkeypatch):
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {})
+
+    with nn.modules.module.register_module_forward_hook(lambda _, x, y: y + 1):
+        check(pair(), 0)
+    with Watching():
+        check(pair(), 0)
+    for owner, name, replacement in [
+        (F, "relu", lambda x, inplace: x.clamp_min(0.5)),
+        (nn.ReLU, "forward", lambda self, x: x.sin()),
+        (F, "batch_norm", lambda x, *_: x.sin()),
+    ]:
+        with monkeypatch.context() as patching:
+            patching.setattr(owner, name, replacement)
+            check(pair(), 0)
+    check(pair(), 1)
+
+
+def test_stand_in_that_strays_is_the_norms_result_or_an_error():
+    x = torch.randn(4, 3)
+    call = x, None, None, None, None, True, 0.1, 1e-5
+    assert_equal(torch.cat([deferred.Result(*call)]).sin(), F.batch_norm(*call).sin())
+    stray = deferred.Result(*call)
+    with torch.no_grad(), pytest.raises(RuntimeError, match="not foreseen"):
+        stray.sin()
+
+
+def test_errors_are_stocks():
+    for x, message in [
+        (torch.ones(2, 4), "expected 4D"),
+        (torch.ones(1, 4, 1, 1), "more than 1 value"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fuse(pair())(x)
+
+
+def test_types_and_keys_stay_and_revert_undoes_it():
+    model = Residual().double()
+    wanted, layout = step(copy.deepcopy(model))[0], repr(model)
+    assert fuse(model, exclude="bn1") is model and repr(model) == layout
+    assert step(copy.deepcopy(model))[1] == 1
+    assert_equal(step(revert(model)), (wanted, 0))
+    gc.collect()
+    assert nn.BatchNorm2d not in norms._marks
+    with pytest.raises(ValueError, match="fuse: exclude names 'bn3'"):
+        fuse(model, exclude="bn3")
+
+
+def test_survives_copies_and_pickles():
+    model = fuse(Residual().double())
+    torch.save(model, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded):
+        assert step(twin)[1] == 2
+
+
+def test_format_4_loads():
+    stored = torch.load(ROOT / "tests/stored/modules-v4.pt", DEVICE, weights_only=False)
+    assert step(stored["fused"].double())[1] == 1
+    out = stored["norm"].eval()(stored["input"])
+    torch.testing.assert_close(out, stored["output"])
+
+
+def test_neither_convert_nor_the_patch_fuses():
+    with safe_ops.patch(ops="all"):
+        assert step(safe_ops.convert(pair().double()))[1] == 0
+
+
+@pytest.mark.parametrize("way", [safe_ops.recompute, safe_ops.protect, safe_ops.diagnose])
+@pytest.mark.parametrize("reentrant", [None, False])
+def test_guards_recompute_and_checkpoints_change_no_bit(way, reentrant):
+    model = fuse(nn.Sequential(Residual(), Residual()).double())
+    twin = copy.deepcopy(model)
+
+    def call(x):
+        with way():
+            return twin(x) if reentrant is None else checkpoint(twin, x, use_reentrant=reentrant)
+
+    (got, count), (wanted, _) = step(twin, call), step(model)
+    assert_equal(got[:2], wanted[:2])
+    assert count == 4
+
+
+def test_recompute_drops_the_output():
+    model = nn.Sequential(*pair(nn.SiLU), nn.Conv2d(4, 4, 1))
+    x = torch.randn(8, 4, 16, 16, requires_grad=True)
+    fuse(model)(x)
+    with safe_ops.recompute():
+        out = model(x)
+    assert "Dropped" in type(out.grad_fn._raw_saved_input.data).__name__
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_tracers_get_the_stock_model():
+    model, x = fuse(Residual()).eval(), torch.randn(2, 4, 5, 5)
+    wanted = revert(copy.deepcopy(model))(x)
+    for captured in (
+        torch.compile(model, fullgraph=True, backend="eager"),
+        torch.export.export(model, (x,)).module(),
+        torch.fx.symbolic_trace(model),
+        TORCHSCRIPT.script(model),
+    ):
+        assert_equal(captured(x), wanted)
+
+
+def test_with_no_extension_it_changes_nothing():
+    use_backend("torch")
+    check(Residual(), 0)
