@@ -2,17 +2,15 @@
 
 import argparse
 import importlib
-import platform
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import safe_ops
+from safe_ops._bench.command import heading, setting
+from safe_ops._bench.timing import warm_the_heap
 
-from .timing import warm_the_heap
-
-PARTS = ("ops", "norm", "fuse", "steps", "guard", "growth", "memory", "recompute")
+PARTS = ("ops", "fuse", "steps", "guard", "growth", "memory", "recompute", "resident")
 
 
 def _part(name: str) -> Any:
@@ -25,7 +23,7 @@ def main() -> None:
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default"
     )
-    parser.add_argument("--device", default="cpu", help="for all but growth and memory")
+    parser.add_argument("--device", default="cpu", help="for all but growth, memory and resident")
     parser.add_argument("--seconds", type=float, default=3.0, help="spent timing each op")
     parser.add_argument("--only", default="", help="run the rows whose label holds this text")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
@@ -43,19 +41,15 @@ def main() -> None:
     warm_the_heap()
     torch.manual_seed(0)
     torch.set_num_threads(2)
-    cpu = f"{platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, 2 threads"
-    hardware = cpu if device == "cpu" else torch.cuda.get_device_name(device)
-    print(f"torch {torch.__version__}, {safe_ops.active_backend(device)} backend, {hardware}")
+    print(heading(setting(torch.device(device))))
 
     if "ops" in parts:
         speedups = _part("ops").run(device, seconds, not options.no_compile, only)
         if options.plots and speedups:
             label = "eager's time over this one's, forward plus backward (more is better)"
             _part("plots").draw(speedups, label, options.plots / "speed.png", log=True)
-    if "norm" in parts:
-        _part("fusion").run_ops(device, seconds, not options.no_compile, only)
     if "fuse" in parts:
-        _part("fusion").run_steps(device, seconds, not options.no_compile, only)
+        _part("fusion").run(device, seconds, not options.no_compile, only)
     if "steps" in parts:
         _part("steps").run(device, seconds, only)
     if "guard" in parts:
@@ -71,6 +65,8 @@ def main() -> None:
         points = _part("recompute").run(device, seconds, only)
         if options.plots and points:
             _part("plots").scatter(points, options.plots / "recompute.png")
+    if "resident" in parts:
+        _part("resident").run(only)
 
 
 if __name__ == "__main__":

@@ -1,67 +1,26 @@
-"""The fused batch norm beside eager and ``torch.compile``: the op, and whole training steps."""
+"""Training steps under ``fuse()``, beside eager, ``torch.compile`` and ``recompute()``."""
 
 import copy
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
+import torchvision
 from torch import Tensor, nn
 
 import safe_ops
+from safe_ops._bench.tables import against, table_header, table_row
+from safe_ops._bench.timing import Work, race
 from safe_ops._memory.allocations import live_and_peak
-from safe_ops._ops import stock
-
-from .timing import Work, against, race, table_header, table_row
 
 LAYOUTS = {"channels-first": torch.contiguous_format, "channels-last": torch.channels_last}
 # The targets are eager's time over ours, in those two layouts.
-_OPS = [
-    ("relu", (8, 256, 28, 28), (2.0, 1.5)),
-    ("silu", (8, 256, 28, 28), (2.0, 1.6)),
-    ("relu", (4, 16, 4, 4), (1.0, 1.0)),
-]
 _MODELS = {
     "mobilenet_v2": (1.35, 1.25),
     "efficientnet_b0": (1.30, 1.20),
     "densenet121": (1.15, 1.05),
     "resnet50": (1.07, 1.03),
 }
-
-
-def _op_work(op: Callable[..., Tensor], x: Tensor, activation: str) -> Work:
-    mean, var, weight, bias = (x.new_ones(x.size(1)) for _ in range(4))
-    leaves, grad = [t.requires_grad_() for t in (x, weight, bias)], torch.randn_like(x)
-    return lambda: torch.autograd.grad(
-        op(x, mean, var, weight, bias, True, activation=activation), leaves, grad
-    )
-
-
-def _traffic(x: Tensor) -> Work:
-    """The least that the op can move: it reads x, then x and a gradient, and writes twice."""
-    x, grad = x.detach(), torch.randn_like(x)
-    return lambda: (x.clone(), x + grad)
-
-
-def run_ops(device: str, seconds: float, compiled: bool, only: str) -> None:
-    table_header(
-        "batch_norm_act", "eager, ms", "safe_ops (target)", "torch.compile", "traffic limit"
-    )
-    for activation, shape, targets in _OPS:
-        for (name, layout), target in zip(LAYOUTS.items(), targets, strict=True):
-            label = f"{activation}, {list(shape)}, {name}"
-            if only not in label:
-                continue
-            x = torch.randn(shape, device=device).contiguous(memory_format=layout)
-            ops: dict[str, Any] = {"eager": stock.batch_norm_act, "ours": safe_ops.batch_norm_act}
-            if compiled:
-                torch.compiler.reset()
-                ops["compiled"] = torch.compile(stock.batch_norm_act, fullgraph=True)
-            rivals = {way: _op_work(op, x, activation) for way, op in ops.items()}
-            times = race({**rivals, "limit": _traffic(x)}, seconds)
-            ratios = {way: times["eager"] / time for way, time in times.items()}
-            ours = against(ratios["ours"], target if device == "cpu" else None, at_least=True)
-            table_row(label, times["eager"] * 1e3, ours, ratios.get("compiled"), ratios["limit"])
 
 
 def _step(model: Any, x: Tensor, recomputes: bool = False) -> Work:
@@ -79,9 +38,7 @@ def _step(model: Any, x: Tensor, recomputes: bool = False) -> Work:
     return step
 
 
-def run_steps(device: str, seconds: float, compiled: bool, only: str) -> None:
-    import torchvision
-
+def run(device: str, seconds: float, compiled: bool, only: str) -> None:
     batch = 8 if device == "cpu" else 64
     table_header(
         f"step, {batch}x3x224x224",
@@ -108,7 +65,7 @@ def run_steps(device: str, seconds: float, compiled: bool, only: str) -> None:
             if compiled:
                 torch.compiler.reset()
                 rivals["compiled"] = step(torch.compile(copy.deepcopy(model)))
-            times = race(rivals, 5 * seconds)
+            times = race(rivals, 5 * seconds, device)
             speed = {way: times["eager"] / time for way, time in times.items()}
             peaks = {way: live_and_peak(work, device)[1] for way, work in steps.items()}
             peak = {way: size / peaks["eager"] for way, size in peaks.items()}

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
+from safe_ops._bench.tables import table_header, table_row
 
 from .steps import Context
-from .timing import table_header, table_row
 
 
 def _rows_through_data(steps: int, weight: Tensor) -> Tensor:

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import allow_mutation_on_saved_tensors
 
 import safe_ops
+from safe_ops._bench.tables import table_header, table_row
+from safe_ops._bench.timing import race
 from safe_ops._memory.allocations import live_and_peak
 
 from .steps import Context, training_step
-from .timing import race, table_header, table_row
 
 
 def _models() -> Iterator[tuple[str, nn.Module, Tensor]]:
@@ -54,6 +55,6 @@ def run(device: str, seconds: float, only: str) -> None:
         kept = _kept(model, x, safe_ops.protect) / _kept(model, x, contextlib.nullcontext)
         model, x = model.to(device), x.to(device)
         steps = {name: training_step(copy.deepcopy(model), x, c) for name, c in contexts.items()}
-        times = race(steps, 8 * seconds)
+        times = race(steps, 8 * seconds, device)
         stock = times.pop("stock")
         table_row(label, stock * 1e3, *(time / stock for time in times.values()), f"{kept:.3f}")

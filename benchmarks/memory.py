@@ -10,10 +10,10 @@ import transformers
 from torch import Tensor, nn
 
 import safe_ops
+from safe_ops._bench.tables import table_header, table_row
 from safe_ops._memory.allocations import live_and_peak
 
 from .steps import Context
-from .timing import table_header, table_row
 
 
 def _models() -> Iterator[tuple[str, nn.Module, Tensor, float | None]]:

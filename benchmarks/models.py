@@ -42,7 +42,14 @@ def _vit(size: str, batch: int, device: str) -> Task:
 
 
 def _decoder(
-    kind: str, width: int, layers: int, heads: int, device: str, *, lora: bool = False
+    kind: str,
+    width: int,
+    layers: int,
+    heads: int,
+    device: str,
+    *,
+    lora: bool = False,
+    words: int = 1000,
 ) -> Task:
     import transformers
 
@@ -50,16 +57,40 @@ def _decoder(
     if kind == "llama":
         sizes |= {"intermediate_size": width * 11 // 4, "num_key_value_heads": heads}
     config = transformers.AutoConfig.for_model(
-        kind, vocab_size=1000, use_cache=False, bos_token_id=0, eos_token_id=0, **sizes
+        kind, vocab_size=words, use_cache=False, bos_token_id=0, eos_token_id=0, **sizes
     )
     model: Any = transformers.AutoModelForCausalLM.from_config(config)
+    return _language_task(model, device, lora, (4, 256))
+
+
+def _smollm(device: str) -> Task:
+    """It is pretrained, and comes from the Hugging Face Hub."""
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False, dtype="auto")
+    return _language_task(model.float(), device, True, (2, 256))
+
+
+def _language_task(model: Any, device: str, lora: bool, shape: tuple[int, int]) -> Task:
     if lora:
         import peft
 
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
-    model, tokens = model.to(device).train(), torch.randint(1000, (4, 256), device=device)
+    model, tokens = (
+        model.to(device).train(),
+        torch.randint(model.config.vocab_size, shape, device=device),
+    )
     blocks = _blocks(model, "LlamaDecoderLayer", "GPT2Block")
     return Task(model, lambda: model(input_ids=tokens, labels=tokens).loss, blocks)
+
+
+def _autocast(make: Callable[[str], Task], device: str) -> Task:
+    task = make(device)
+    return task._replace(loss=torch.autocast(device, torch.bfloat16)(task.loss))
+
+
+_WORDY_LLAMA = functools.partial(_decoder, "llama", 256, 8, 4, words=32_000)
 
 
 def _unet(device: str) -> Task:
@@ -84,6 +115,9 @@ TASKS: dict[str, tuple[Callable[[str], Task], float | None, float | None]] = {
     "Llama, 256 wide": (functools.partial(_decoder, "llama", 256, 8, 4), 0.58, 1.12),
     "Llama, 1,024 wide": (functools.partial(_decoder, "llama", 1024, 3, 8), 0.68, 1.05),
     "Llama with LoRA": (functools.partial(_decoder, "llama", 256, 8, 4, lora=True), 0.65, None),
+    "Llama, 32,000 words": (_WORDY_LLAMA, 0.50, 1.05),
+    "Llama, 32,000 words, autocast": (functools.partial(_autocast, _WORDY_LLAMA), 0.58, 1.05),
+    "SmolLM2-135M with LoRA": (_smollm, None, None),
     "GPT-2": (functools.partial(_decoder, "gpt2", 256, 8, 4), 0.62, None),
     "UNet": (_unet, 0.55, None),
 }

@@ -1,45 +1,24 @@
-"""Each op, forward plus backward, beside eager and ``torch.compile``."""
+"""Each op at the sizes that have targets, through the code of ``python -m safe_ops bench``."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 import safe_ops
+from safe_ops._bench.cases import CASES, Case, Op, batch_norm, top_k
+from safe_ops._bench.measure import measure
+from safe_ops._bench.tables import against, table_header, table_row
 
-from .timing import Work, race, table_header, table_row
 
-Op = Callable[..., Tensor]
-
-
-@dataclass(frozen=True)
-class Case:
+class Row(NamedTuple):
     label: str
+    case: Case
     shape: tuple[int, ...]
-    stock: Op
-    ours: Op
-    floor: float | None = None
+    target: float | None = None  # On a CPU, of eager's time over ours.
     dtype: torch.dtype = torch.float32
-    operand: Callable[[Tensor], Tensor] | None = None
-
-
-def _masked_fill(x: Tensor, mask: Tensor) -> Tensor:
-    return x.masked_fill(mask, 0)
-
-
-def _flags(x: Tensor) -> Tensor:
-    return torch.rand_like(x) < 0.5
-
-
-def _add_relu(x: Tensor, other: Tensor) -> Tensor:
-    return (x + other).relu_()
-
-
-def _addend(x: Tensor) -> Tensor:
-    return torch.randn_like(x, requires_grad=True)
+    layout: torch.memory_format = torch.contiguous_format
 
 
 def _chain(op: Op) -> Op:
@@ -51,124 +30,86 @@ def _chain(op: Op) -> Op:
     return eight
 
 
-def _small_cases() -> Iterator[Case]:
+def _small_rows() -> Iterator[Row]:
     """Every op at 2^10 elements, where the call's overhead decides."""
+    cases = {
+        **CASES,
+        "add_relu of a row": CASES["add_relu"]._replace(
+            operands=lambda x: [torch.randn_like(x[0, 0, 0], requires_grad=True)]
+        ),
+        "scatter_onehot at an index": Case(
+            lambda x, index: x.scatter(-1, index, 1),
+            lambda x, index: safe_ops.scatter_onehot(x, -1, index),
+            lambda x: [x.argmin(-1, True)],
+        ),
+    }
+    for name, case in cases.items():
+        yield Row(f"{name}, 2^10", case, (2, 2, 16, 16), 1.0 if name == "batch_norm_act" else 0.95)
 
-    def case(name: str, stock: Op, ours: Op, **options: Any) -> Case:
-        return Case(f"{name}, 2^10", (2, 2, 16, 16), stock, ours, 0.95, **options)
 
-    def scatter(x: Tensor, index: Tensor) -> Tensor:
-        return x.scatter(-1, index, 1)
+def _rows(on_cpu: bool) -> Iterator[Row]:
+    yield from _small_rows()
+    relu = CASES["relu"]
+    for power, target in ((10, 0.95), (16, 1.0)):
+        chains = Case(_chain(relu.stock), _chain(relu.ours))
+        yield Row(f"relu, chain of 8, 2^{power}", chains, (2**power,), target)
+    for power, floor in ((16, None), (20, 1.1), (22, 1.4), (25 if on_cpu else 26, 1.0)):
+        yield Row(f"relu, 2^{power}", relu, (2**power,), floor)
 
-    for name in ("relu", "leaky_relu", "relu6", "hardtanh", "dropout"):
-        yield case(name, getattr(F, name), getattr(safe_ops, name))
-    yield case(
-        "threshold", lambda x: F.threshold(x, 0.1, 2.0), lambda x: safe_ops.threshold(x, 0.1, 2.0)
+    power = 22 if on_cpu else 26
+    yield Row(f"relu, bfloat16, 2^{power + 1}", relu, (2 ** (power + 1),), 1.4, torch.bfloat16)
+    targets = {
+        "leaky_relu": 1.4,
+        "masked_zero": 4,
+        "masked_fill": 4,
+        "add_relu": 1.7,
+        "relu_dropout": 1.1,
+    }
+    for name, target in targets.items():
+        yield Row(f"{name}, 2^{power}", CASES[name], (2**power,), target)
+    causal = CASES["masked_fill"]._replace(
+        operands=lambda x: [x.new_ones(x.shape[-2:], dtype=torch.bool).triu(1)]
     )
-    yield case("masked_zero", _masked_fill, safe_ops.masked_zero, operand=_flags)
-    yield case("add_relu", _add_relu, safe_ops.add_relu, operand=_addend)
-    yield case(
-        "add_relu of a row", _add_relu, safe_ops.add_relu, operand=lambda x: _addend(x[0, 0, 0])
-    )
-    yield case("relu_dropout", lambda x: F.dropout(F.relu(x)), safe_ops.relu_dropout)
-    yield case("scatter_onehot", lambda x: scatter(x, x.argmax(-1, True)), safe_ops.scatter_onehot)
-    yield case(
-        "scatter_onehot at an index",
-        scatter,
-        lambda x, index: safe_ops.scatter_onehot(x, -1, index),
-        operand=lambda x: x.argmin(-1, True),
-    )
-    yield case(
-        "relu_max_pool2d",
-        lambda x: F.max_pool2d(F.relu(x), 2),
-        lambda x: safe_ops.relu_max_pool2d(x, 2),
-    )
 
+    def shaped(name: str, case: Case, shape: tuple[int, ...], target: float | None) -> Row:
+        return Row(f"{name}, {list(shape)}", case, shape, target)
 
-def _cases(device: str) -> Iterator[Case]:
-    on_cpu = device == "cpu"
-    yield from _small_cases()
-    yield Case("relu, 2^16", (2**16,), F.relu, safe_ops.relu)
-    for power, floor in ((10, 0.95), (16, 1.0 if on_cpu else None)):
-        chains = _chain(F.relu), _chain(safe_ops.relu)
-        yield Case(f"relu, chain of 8, 2^{power}", (2**power,), *chains, floor)
-    for power, floor in ((20, 1.1), (22, 1.4), (25, 1.0)) if on_cpu else ((22, None), (26, 1.15)):
-        yield Case(f"relu, 2^{power}", (2**power,), F.relu, safe_ops.relu, floor)
-
-    def case(name: str, stock: Op, ours: Op, floor: float, power: int = 22, **options: Any) -> Case:
-        power += 0 if on_cpu else 4
-        return Case(
-            f"{name}, 2^{power}", (2**power,), stock, ours, floor if on_cpu else None, **options
+    yield shaped("masked_fill, causal", causal, (8, 32, 128, 128), None)
+    yield shaped("scatter_onehot", top_k(1, 1), (16, 3000, 16, 16), 1.5)
+    for k, shape, target in ((2, (16384, 64), 2), (8, (16384, 64), 2), (64, (256, 16384), 1)):
+        yield shaped(f"scatter_onehot, k={k}", top_k(k), shape, target)
+    yield shaped("relu_max_pool2d", CASES["relu_max_pool2d"], (16, 64, 112, 112), 3)
+    for activation, last in (("relu", 1.5), ("silu", 1.6)):
+        shape4 = 8 if on_cpu else 128, 256, 28, 28
+        row = shaped(f"batch_norm_act, {activation}", batch_norm(activation), shape4, 2.0)
+        yield row
+        yield row._replace(
+            label=f"{row.label}, channels-last", target=last, layout=torch.channels_last
         )
-
-    yield case("relu, bfloat16", F.relu, safe_ops.relu, 1.4, 23, dtype=torch.bfloat16)
-    yield case("leaky_relu", F.leaky_relu, safe_ops.leaky_relu, 1.4)
-    yield case("masked_zero", _masked_fill, safe_ops.masked_zero, 4, operand=_flags)
-    yield case("add_relu", _add_relu, safe_ops.add_relu, 1.7, operand=_addend)
-    yield case(
-        "relu_dropout",
-        lambda x: F.dropout(F.relu(x), 0.1),
-        lambda x: safe_ops.relu_dropout(x, 0.1),
-        1.1,
-    )
-    yield Case(
-        "scatter_onehot, [16, 3000, 16, 16]",
-        (16, 3000, 16, 16),
-        lambda x: x.scatter(1, x.argmax(1, keepdim=True), 1),
-        lambda x: safe_ops.scatter_onehot(x, 1),
-        1.5 if on_cpu else None,
-    )
-    yield Case(
-        "relu_max_pool2d, [16, 64, 112, 112]",
-        (16, 64, 112, 112),
-        lambda x: F.max_pool2d(F.relu(x), 2),
-        lambda x: safe_ops.relu_max_pool2d(x, 2),
-        3 if on_cpu else None,
-    )
-
-
-def _work(op: Op, inputs: list[Tensor], grad: Tensor) -> Work:
-    leaves = [tensor for tensor in inputs if tensor.requires_grad]
-    return lambda: torch.autograd.grad(op(*inputs), leaves, grad)
 
 
 def run(device: str, seconds: float, compiled: bool, only: str) -> dict[str, dict[str, float]]:
-    """Print the table, and return eager's time over each rival's, by case."""
-    table_header(
-        "work", "eager, ms", "safe_ops", "torch.compile", "floor", "share of a copy's bandwidth"
-    )
+    """Print the table, and return eager's time over each rival's, by row."""
+    titles = "eager, ms", "safe_ops (target)", "torch.compile", "share of a copy's bandwidth"
+    table_header("work", *titles, *["host: ours, eager's, µs"] * (device != "cpu"))
     speedups = {}
-    for case in _cases(device):
-        if only not in case.label:
+    for row in _rows(device == "cpu"):
+        if only not in row.label:
             continue
-        x = torch.randn(case.shape, dtype=case.dtype, device=device, requires_grad=True)
-        inputs = [x, *([case.operand(x)] if case.operand else [])]
-        grad = torch.randn_like(case.stock(*inputs))
-        ops = {"eager": case.stock, "safe_ops": case.ours}
-        if compiled:
-            torch.compiler.reset()
-            # Dynamo skips a bare function of torch, so give it one of its own to compile.
-            ops["torch.compile"] = torch.compile(lambda *a, op=case.stock: op(*a), fullgraph=True)
-        rivals = {name: _work(op, inputs, grad) for name, op in ops.items()}
-        if case.ours is safe_ops.relu:
-            rivals["copy"] = x.detach().clone
-        times = race(rivals, seconds)
-        ratios = {name: times["eager"] / times[name] for name in ops if name != "eager"}
-        # Forward and backward each move what a copy does, and a bit for each element.
-        moved = 2 + 1 / (8 * x.element_size())
-        bandwidth = moved * times["copy"] / times["safe_ops"] if "copy" in times else None
-        floor = (
-            None
-            if case.floor is None
-            else f"{case.floor}{' MISSED' * (ratios['safe_ops'] < case.floor)}"
+        x = torch.randn(row.shape, dtype=row.dtype, device=device).contiguous(
+            memory_format=row.layout
         )
+        figures = measure(row.case, x, seconds, compiled=compiled, forward_too=False)
+        both = figures.both
+        ratios = {way: both["eager"].total / both[way].total for way in both if way != "eager"}
         table_row(
-            case.label,
-            times["eager"] * 1e3,
-            ratios["safe_ops"],
+            row.label,
+            both["eager"].total * 1e3,
+            against(ratios["safe_ops"], row.target if device == "cpu" else None, at_least=True),
             ratios.get("torch.compile"),
-            floor,
-            bandwidth,
+            figures.bandwidth_share if x.numel() >= 2**20 else None,
+            *[f"{both['safe_ops'].host * 1e6:.0f}, {both['eager'].host * 1e6:.0f}"]
+            * (device != "cpu"),
         )
-        speedups[case.label] = ratios
+        speedups[row.label] = ratios
     return speedups

@@ -10,11 +10,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
+from safe_ops._bench.tables import against, table_header, table_row
+from safe_ops._bench.timing import Work, race
 from safe_ops._memory.allocations import live_and_peak
 
 from .models import TASKS, Task
 from .steps import Context
-from .timing import Work, against, race, table_header, table_row
 
 
 @contextlib.contextmanager
@@ -55,6 +56,7 @@ def _host_time(device: str, seconds: float) -> None:
     times = race(
         {"stock": _step(task, contextlib.nullcontext), "ours": _step(task, safe_ops.recompute)},
         seconds,
+        device,
     )
     table_header(
         "host time for each op, forward plus backward", "stock, µs", "recompute(), µs", "ratio"
@@ -73,8 +75,9 @@ def run(device: str, seconds: float, only: str) -> dict[str, dict[str, tuple[flo
         "time (target)",
         "checkpointing: peak",
         "time",
+        "with recompute(): peak",
         "convert(): peak",
-        "both: peak",
+        "with recompute(): peak",
     )
     points = {}
     for label, (make, peak_target, time_target) in TASKS.items():
@@ -87,9 +90,10 @@ def run(device: str, seconds: float, only: str) -> dict[str, dict[str, tuple[flo
             "checkpointing": _step(task, functools.partial(_checkpointed, task)),
         }
         # After these steps the weights have gradients, which the peaks therefore leave out.
-        times = race(steps, 3 * seconds)
+        times = race(steps, 3 * seconds, device)
         for name, context in (("convert()", contextlib.nullcontext), ("both", safe_ops.recompute)):
             steps[name] = _step(task, functools.partial(_converted, task, context))
+        steps["checkpointed too"] = safe_ops.recompute(steps["checkpointing"])
         peaks = {name: live_and_peak(step, device)[1] for name, step in steps.items()}
         ours, theirs = (
             (times[n] / times["stock"], peaks[n] / peaks["stock"])
@@ -101,7 +105,7 @@ def run(device: str, seconds: float, only: str) -> dict[str, dict[str, tuple[flo
             against(ours[1], peak_target),
             against(ours[0], time_target),
             *theirs[::-1],
-            *(peaks[name] / peaks["stock"] for name in ("convert()", "both")),
+            *(peaks[name] / peaks["stock"] for name in ("checkpointed too", "convert()", "both")),
         )
         points[label] = {"recompute()": ours, "checkpointing": theirs}
     return points

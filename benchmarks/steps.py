@@ -9,8 +9,8 @@ import torchvision
 from torch import Tensor, nn
 
 import safe_ops
-
-from .timing import Work, race, table_header, table_row
+from safe_ops._bench.tables import table_header, table_row
+from safe_ops._bench.timing import Work, race
 
 Context = Callable[[], contextlib.AbstractContextManager[object]]
 
@@ -58,6 +58,7 @@ def run(device: str, seconds: float, only: str) -> None:
                 "all": training_step(model, x, lambda: safe_ops.patch(ops="all")),
             },
             10 * seconds,
+            device,
         )
         stock = times.pop("stock")
         table_row(label, stock * 1e3, *(stock / time for time in times.values()))

@@ -3,7 +3,9 @@
 // them.
 #pragma once
 
+#include <ATen/MapAllocator.h>
 #include <ATen/core/Tensor.h>
+#include <Python.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
@@ -66,6 +68,29 @@ bool is_generated(const Node& node) {
 inline bool is_private(const c10::Storage& storage) {
   const c10::DataPtr& data = storage.data_ptr();
   return storage.resizable() && data.get() == data.get_context();
+}
+
+// How many tensors and other holders a storage has. Its Python object, once made, lives
+// as long as it does, and counts only while Python code has it. As python_object_of()
+// below, this is a template for the sake of older releases.
+template <class Storage>
+int64_t holders_of(const Storage& storage) {
+  PyObject* object = storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj();
+  return int64_t(storage.use_count()) - (object && Py_REFCNT(object) == 1);
+}
+
+// A slice of a storage, such as safetensors makes for each weight, has the whole as its
+// context. This is the deleter of such slices, once recompute.cpp has seen one.
+inline c10::DeleterFnPtr slice_deleter = nullptr;
+
+// Whether it is part of a file whose mapping no other process can write.
+inline bool is_privately_mapped(const c10::DataPtr& data) {
+  if (slice_deleter && data.get_deleter() == slice_deleter)
+    return is_privately_mapped(
+        static_cast<c10::StorageImpl*>(data.get_context())->data_ptr());
+  const at::MapAllocator* mapping = at::MapAllocator::fromDataPtr(data);
+  return mapping && !(mapping->flags() &
+                      (at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM));
 }
 
 // Whether anything, such as a guard's record, has a weak reference to the storage. A

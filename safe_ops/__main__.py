@@ -1,4 +1,4 @@
-"""The command line: report the state, build ahead of time, or run a script."""
+"""The command line: report the state, build ahead of time, benchmark, or run a script."""
 
 import argparse
 import functools
@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from . import __version__, _build, _self_check
+from ._bench import command as bench
 from ._guard.protecting import Protection
 from ._kernels import backends, native
 from ._run.launcher import run
@@ -127,6 +128,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="X.Y",
         help="also build the CUDA kernels for these GPUs; none need be present",
     )
+    bench.add_arguments(commands.add_parser("bench", help="time the ops against stock's"))
     runner = commands.add_parser(
         "run",
         help="run a script under the patch or a guard",
@@ -158,6 +160,8 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     if options.command == "build":
         return build(options.cuda_arch)
+    if options.command == "bench":
+        return bench.run(options)
     if options.command != "run":
         return report()
     if options.keep_going and options.guard != "diagnose":

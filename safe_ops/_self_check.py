@@ -36,6 +36,7 @@ def _ops(device: torch.device) -> None:
     mask = torch.arange(8, device=device) % 3 == 0
     arguments = {
         "threshold": (0.5, 2.0),
+        "masked_fill": (mask, -2.0),
         "masked_zero": (mask,),
         "add_relu": (mask.float(),),
         "relu_max_pool2d": (2,),

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ._ops import autograd, checks, constants, draws, fx, node, norm, scatter, stock
 from ._ops.attempts import is_served, run_routed, try_activation, try_max_pool2d, try_node
+from ._ops.fill import fill
 from ._ops.inplace import prepare_write
 from ._ops.routing import Route, is_capturing_graph, is_recording, route, route_call
 from ._torch import stock as original
@@ -19,6 +20,7 @@ __all__ = [
     "dropout",
     "hardtanh",
     "leaky_relu",
+    "masked_fill",
     "masked_zero",
     "relu",
     "relu6",
@@ -157,34 +159,34 @@ def relu_dropout(
     return run_routed(op, way, op, input, inplace, *draws.draw(like, p, inplace))
 
 
-@_scripts_as(stock.masked_zero)
-def masked_zero(input: Tensor, mask: Tensor, *, inplace: bool = False) -> Tensor:
-    """Zero the elements where ``mask`` is True, as ``input.masked_fill(mask, 0)`` does.
+@_scripts_as(stock.masked_fill)
+def masked_fill(input: Tensor, mask: Tensor, value: float, *, inplace: bool = False) -> Tensor:
+    """Put ``value`` where ``mask`` is True, as ``input.masked_fill(mask, value)`` does.
 
     Args:
         input: any tensor.
         mask: a bool tensor that broadcasts with ``input``.
+        value: a number, such as ``-torch.inf``.
         inplace: overwrite ``input`` and return it.
 
-    Saves one bit per element, so both the result and ``mask`` may be overwritten.
+    Saves one bit for each element of ``mask``. Both it and the result may be overwritten.
+
+    >>> masked_fill(torch.tensor([1.0, 2.0]), torch.tensor([True, False]), -torch.inf)
+    tensor([-inf, 2.])
+    """
+    out = try_node("masked_fill", input, inplace, mask, value)
+    return fill("masked_fill", input, mask, constants.plain(value), inplace) if out is None else out
+
+
+@_scripts_as(stock.masked_zero)
+def masked_zero(input: Tensor, mask: Tensor, *, inplace: bool = False) -> Tensor:
+    """Zero the elements where ``mask`` is True. See :func:`masked_fill`.
 
     >>> masked_zero(torch.tensor([1.0, 2.0]), torch.tensor([True, False]))
     tensor([0., 2.])
     """
     out = try_node("masked_fill", input, inplace, mask)
-    if out is not None:
-        return out
-    op = "masked_zero"
-    way = route_call(op, input, mask=mask)
-    if checks.can_inspect(input, mask):
-        if mask.dtype != torch.bool:
-            raise TypeError(f"{op}: mask must be bool, not {mask.dtype}. Pass mask != 0.")
-        checks.check_device(op, "mask", mask, input)
-        shape = checks.broadcast_shape(op, "mask", input, mask, inplace)
-    if way is Route.STOCK:
-        return stock.masked_zero(input, mask, inplace)
-    wide = input if list(input.shape) == shape else input.expand(shape)
-    return autograd.run(op, way, "masked_fill", wide, inplace, mask)
+    return fill("masked_zero", input, mask, 0, inplace) if out is None else out
 
 
 @_scripts_as(stock.add_relu)
@@ -228,15 +230,17 @@ def scatter_onehot(
     dim: int = -1,
     index: Tensor | None = None,
     *,
+    k: int = 1,
     hard: bool = False,
     inplace: bool = False,
 ) -> Tensor:
-    """Set the largest element along ``dim`` to 1. The others keep their values.
+    """Set the ``k`` largest elements along ``dim`` to 1. The others keep their values.
 
     Args:
         input: any tensor.
-        dim: the dimension along which one element wins.
-        index: the winners, instead of the argmax, with or without ``dim`` kept.
+        dim: the dimension along which elements compete.
+        index: the winners, instead of the largest. It has any length along ``dim``, or lacks it.
+        k: how many win. Among equal values the lowest index does, and NaN is the largest.
         hard: zero the others, for a true one-hot, and pass the gradient straight through.
         inplace: overwrite ``input`` and return it.
 
@@ -246,27 +250,35 @@ def scatter_onehot(
     tensor([0.2500, 1.0000])
     >>> scatter_onehot(torch.tensor([0.25, 0.75]), hard=True)
     tensor([0., 1.])
+    >>> scatter_onehot(torch.tensor([0.5, 0.1, 0.4]), k=2, hard=True)
+    tensor([1., 0., 1.])
     """
-    out = None if is_dynamo_compiling() else node.ops.scatter(input, dim, index, hard, inplace)
+    out = None if is_dynamo_compiling() else node.ops.scatter(input, dim, index, hard, inplace, k)
     if out is not None:
         return out
     op = "scatter_onehot"
     given = {} if index is None else {"index": index}
     way = route_call(op, input, **given)
+    k = checks.checked_k(op, k, has_index=isinstance(index, Tensor))
     if checks.can_inspect(input, *given.values()):
-        dim = checks.checked_dim(op, input, dim)
+        dim = checks.checked_dim(op, input, dim, k)
         if index is not None:
             index = checks.checked_index(op, input, dim, index)
     if way is not Route.STOCK:
-        return scatter.scatter_onehot(way, input, dim, index, bool(hard), bool(inplace))
-    if isinstance(index, torch.fx.Proxy):
-        index = fx.or_if_none(index, lambda: stock.winners(input, dim, None))
+        return scatter.scatter_onehot(way, input, dim, index, k, bool(hard), bool(inplace))
+    if index is not None and any(isinstance(t, torch.fx.Proxy) for t in (input, index)):
+        # Unlike a test of index.dim(), a reshape can be traced.
+        shape = input.shape[:dim] + (-1,) + input.shape[dim:][1:]  # noqa: RUF005
+        winners = fx.or_if_none(index, lambda: stock.winners(input, dim, None, k))
+        winners = torch.reshape(winners.long(), shape)
+    else:
+        winners = stock.winners(input, dim, index, k)
     if hard and not is_capturing_graph(input, index) and not is_dynamo_compiling():
-        return scatter.straight_through(input, stock.onehot(input, dim, index), inplace)
+        return scatter.straight_through(input, stock.onehot(input, dim, winners), inplace)
     if hard and torch.onnx.is_in_onnx_export():  # ONNX has no gradients, and no nextafter.
-        values = stock.onehot(input, dim, index)
+        values = stock.onehot(input, dim, winners)
         return input.copy_(values) if inplace else values
-    return stock.scatter_onehot(input, dim, index, hard, inplace)
+    return stock.scatter_at(input, dim, winners, hard, inplace)
 
 
 @_scripts_as(stock.relu_max_pool2d)

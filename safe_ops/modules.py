@@ -20,6 +20,7 @@ from .functional import (
     dropout,
     hardtanh,
     leaky_relu,
+    masked_fill,
     masked_zero,
     relu,
     scatter_onehot,
@@ -33,6 +34,7 @@ __all__ = [
     "SafeDropout",
     "SafeHardtanh",
     "SafeLeakyReLU",
+    "SafeMaskedFill",
     "SafeMaskedZero",
     "SafeReLU",
     "SafeReLU6",
@@ -89,6 +91,26 @@ class SafeDropout(nn.Dropout, metaclass=StandsForStock):
         return dropout(input, self.p, self.training, self.inplace)
 
 
+class SafeMaskedFill(nn.Module):
+    """Fills its input with a value where a mask is True. See :func:`masked_fill`.
+
+    >>> SafeMaskedFill(-torch.inf)(torch.ones(2), torch.tensor([True, False]))
+    tensor([-inf, 1.])
+    """
+
+    __constants__ = ("value", "inplace")
+
+    def __init__(self, value: float, *, inplace: bool = False) -> None:
+        super().__init__()
+        self.value, self.inplace = float(value), inplace
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        return masked_fill(x, mask, self.value, inplace=self.inplace)
+
+    def extra_repr(self) -> str:
+        return f"value={self.value}" + ", inplace=True" * self.inplace
+
+
 class SafeMaskedZero(nn.Module):
     """Zeroes its input where a mask is True. See :func:`masked_zero`.
 
@@ -110,24 +132,27 @@ class SafeMaskedZero(nn.Module):
 
 
 class SafeScatterOneHot(nn.Module):
-    """Sets the winner along ``dim`` to 1. See :func:`scatter_onehot`.
+    """Sets the winners along ``dim`` to 1. See :func:`scatter_onehot`.
 
     >>> SafeScatterOneHot(hard=True)(torch.tensor([0.25, 0.75]))
     tensor([0., 1.])
     """
 
-    __constants__ = ("dim", "hard", "inplace")
+    __constants__ = ("dim", "k", "hard", "inplace")
+    k = 1  # Pickles before format 4 hold none.
 
-    def __init__(self, dim: int = -1, *, hard: bool = False, inplace: bool = False) -> None:
+    def __init__(
+        self, dim: int = -1, *, k: int = 1, hard: bool = False, inplace: bool = False
+    ) -> None:
         super().__init__()
-        self.dim, self.hard, self.inplace = dim, hard, inplace
+        self.dim, self.k, self.hard, self.inplace = dim, k, hard, inplace
 
     def forward(self, x: Tensor, index: Tensor | None = None) -> Tensor:
-        return scatter_onehot(x, self.dim, index, hard=self.hard, inplace=self.inplace)
+        return scatter_onehot(x, self.dim, index, k=self.k, hard=self.hard, inplace=self.inplace)
 
     def extra_repr(self) -> str:
         options = [f"{name}=True" for name in ("hard", "inplace") if getattr(self, name)]
-        return ", ".join([f"dim={self.dim}", *options])
+        return ", ".join([f"dim={self.dim}", *[f"k={self.k}"] * (self.k != 1), *options])
 
 
 class _BatchNormAct(nn.Module):

@@ -70,10 +70,21 @@ def _hard(x):
     return out
 
 
-def _index(x):
+def _k(x):
+    """A tracer's sizes cannot be compared."""
+    is_traced = not isinstance(x, torch.Tensor) or torch.jit.is_tracing()
+    return 2 if is_traced or (x.dim() and x.size(-1) > 1) else 1
+
+
+def _top(x):
+    ranked = x.argsort(dim=-1, descending=True, stable=True)
+    return ranked[..., : _k(x)] if x.dim() else ranked
+
+
+def _index(x, length=1):
     if not x.dim():
         return (torch.tensor(0, device=x.device),)
-    return (torch.randint(x.size(-1), (*x.shape[:-1], 1), device=x.device),)
+    return (torch.randint(x.size(-1), (*x.shape[:-1], length), device=x.device),)
 
 
 def _masked_fill(x, mask):
@@ -98,6 +109,23 @@ OPS = [
         safe_ops.masked_zero,
         _masked_fill,
         lambda x: _flags(x.shape[-1:], x),
+    ),
+    Op(
+        "masked_fill",
+        lambda x, mask, inplace: safe_ops.masked_fill(x, mask, -2.5, inplace=inplace),
+        lambda x, mask: x.masked_fill(mask, -2.5),
+        lambda x: _flags([*x.shape[:-1], 1][: x.dim()], x),
+    ),
+    Op(
+        "scatter_onehot_top",
+        lambda x, inplace: safe_ops.scatter_onehot(x, k=_k(x), inplace=inplace),
+        lambda x: _scatter(x, _top(x)),
+    ),
+    Op(
+        "scatter_onehot_index_of_three",
+        lambda x, index, inplace: safe_ops.scatter_onehot(x, -1, index, inplace=inplace),
+        _scatter,
+        lambda x: _index(x, 3),
     ),
     Op("scatter_onehot", safe_ops.scatter_onehot, _scatter),
     Op(

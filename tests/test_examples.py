@@ -71,3 +71,11 @@ def test_demos_network_trains_as_well_fused_as_unfused():
     fused, unfused = map(statistics.mean, accuracies.values())
     print(f"mean accuracy: {fused:.4f} fused, {unfused:.4f} unfused")
     assert fused > 0.97 and abs(fused - unfused) < 0.005
+
+
+@pytest.mark.parametrize("name", ["top2_router", "masked_attention"])
+def test_example_of_an_op_trains(capsys, monkeypatch, name):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    before, after = map(float, re.search(r"from (\S+) to (\S+)", capsys.readouterr().out).groups())
+    assert after < 0.5 * before

@@ -52,6 +52,7 @@ def test_native_hook_that_is_never_called_gives_the_plain_engine_and_one_warning
 @pytest.mark.parametrize("backend", [None, "torch"])
 def test_any_other_hook_that_is_never_called_stops_its_feature(backend):
     names = [name for name in hooks.TABLE if name not in NATIVE and (backend or name not in PLAIN)]
+    names = [name for name in names if hooks.TABLE[name].probe]  # No result rests on the others.
     if not (hooks.HAS_STORAGE_CALLBACK and hooks.SHARED_RESIZE.applies):
         names = [name for name in names if name != "SHARED_RESIZE"]  # The CPU can do without it.
     for name, by_feature in outcomes(names, backend).items():

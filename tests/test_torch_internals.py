@@ -451,3 +451,41 @@ def test_mode_that_ends_before_a_later_one_leaves_no_flag_set(later):
         assert is_flagged()
         run(internals.leave_dispatch_mode, second)
     assert not is_flagged() and not internals.in_dispatch_mode()
+
+
+def test_what_fuse_asks_about_a_module_call():
+    class Looking(torch.nn.BatchNorm1d):
+        def forward(self):
+            return sys._getframe(2).f_code
+
+    layer = Looking(2)
+    assert layer() is internals.outer_module_call_code()
+    layer.plain = 3
+    found = internals.state_of(layer, ("weight", "running_var", "plain", "forward"))
+    assert found[0] is layer.weight and found[1] is layer.running_var
+    assert found[2:] == [3, layer.forward]
+    for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+        assert internals.is_plain_call(layer)
+        with getattr(layer, f"register_{kind}_hook")(print):
+            assert not internals.is_plain_call(layer)
+    layer.compile()
+    assert not internals.is_plain_call(layer)
+
+
+def test_calls_are_watched_by_foreign_function_modes_only():
+    probe = internals.are_calls_unwatched
+    assert within(torch.overrides.BaseTorchFunctionMode(), probe) == (True, False)
+    assert within(internals.without_torch_function(), probe) == (True, False)
+    assert (
+        within(torch.device("cpu"), probe) == within(internals.PassiveMode(), probe) == (True, True)
+    )
+
+
+def test_what_the_chunked_loss_asks():
+    x, seen = torch.randn(3, 4, requires_grad=True), []
+    out = x.log_softmax(1)
+    out.register_hook(lambda _: seen.append(internals.backward_keeps_graph()))
+    for retains in (True, False):
+        (grad,) = torch.autograd.grad(out, x, x.detach(), retain_graph=retains)
+    assert seen == [True, False] and internals.backward_keeps_graph()
+    assert torch.equal(internals.log_softmax_backward(x, out), grad)

@@ -4,8 +4,10 @@
 #include <ATen/ops/zeros.h>
 
 #include <bit>
+#include <cfloat>
 
 #include "backward.h"
+#include "fill.h"
 
 namespace safe_ops {
 namespace {
@@ -83,8 +85,11 @@ struct MaskBackward final : LinearBackward {
 bool takes(const at::Tensor& x, const Call& call, const at::Tensor& operand) {
   if (!is_served(x) || is_expanded(x)) return false;
   // Python knows which constants overflow which type.
+  const double largest = x.scalar_type() == at::kHalf       ? 65504
+                         : x.scalar_type() == at::kBFloat16 ? 0x1.fep127
+                                                            : FLT_MAX;
   for (const double constant : {call.a, call.b})
-    if (!(std::abs(constant) <= 65504 || std::isinf(constant))) return false;
+    if (!(std::abs(constant) <= largest || std::isinf(constant))) return false;
   const Traits& traits = traits_of(call.formula);
   if (!traits.binary && traits.gate == Gate::kNone) return !operand.defined();
   if (!operand.defined() || !is_plain(operand) || operand.device() != x.device())
@@ -115,31 +120,42 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
   RECORD_FUNCTION(inplace ? "safe_ops::activate_" : "safe_ops::activate",
                   (std::array<c10::IValue, 2>{x, operand}),
                   at::sequence_number::peek());
-  decltype(make_node<MaskBackward>()) node;
+  const Order order = order_of(x);
+  const bool fills = record && call.formula == Formulas::code<MaskedFill>();
+  const at::Tensor own_flags = fills ? flags_to_keep(x, operand) : at::Tensor();
+  python::Producer node;
+  if (own_flags.defined()) {
+    node = fill_backward(own_flags.sizes(), order);
+  } else if (record) {
+    const auto masked = make_node<MaskBackward>();
+    masked->call = {traits.backward, call.a, call.a};
+    masked->follows_grad = call.formula == Formulas::code<Hardtanh>() ||
+                           call.formula == Formulas::code<Dropout>() ||
+                           (traits.binary && inplace && x.is_view());
+    masked->live = 1 + other.defined();
+    masked->inputs_are_anchors = traits.anchored;
+    node = masked;
+  }
   if (record) {
-    node = make_node<MaskBackward>();
-    node->producer = std::move(producer);
+    static_cast<Backward&>(*node).producer = std::move(producer);
     node->set_next_edges(other.defined() ? autograd::collect_next_edges(x, other)
                                          : autograd::collect_next_edges(x));
-    node->call = {traits.backward, call.a, call.a};
-    node->follows_grad = call.formula == Formulas::code<Hardtanh>() ||
-                         call.formula == Formulas::code<Dropout>() ||
-                         (traits.binary && inplace && x.is_view());
-    node->live = node->num_outputs();
-    node->inputs_are_anchors = traits.anchored;
   }
 
-  const Order order = order_of(x);
-  const at::Tensor saved_order = record ? order_tensor(order) : at::Tensor();
-  at::Tensor out, mask;
+  const at::Tensor saved_order =
+      record && !own_flags.defined() ? order_tensor(order) : at::Tensor();
+  at::Tensor out, mask, kept;
   const auto kernels = [&] {
-    if (record || traits.gate != Gate::kNone)
-      mask = allocate({ceil_div(x.numel(), 8)}, {1}, x, at::kByte);
-    at::Tensor second = operand;
+    if (traits.gate != Gate::kNone) {
+      mask = spread_mask(operand, traits.gate == Gate::kBlock, x.sizes(), order);
+    } else if (record) {
+      mask = new_bytes(ceil_div(x.numel(), 8), x);
+    }
+    kept = own_flags.defined() ? folded(own_flags) : mask;
+    at::Tensor second = other;
     if (second.defined())
       second = in_order(second.sizes() == x.sizes() ? second : second.expand(x.sizes()),
                         order);
-    if (traits.gate != Gate::kNone) pack(second, traits.gate == Gate::kBlock, mask);
     const at::Tensor dense = in_order(x, order);
     out = inplace || !dense.is_same(x) ? dense : empty_in_order(x, order);
     map(call, dense, second, 1, out, mask);
@@ -153,8 +169,9 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
   const std::array<at::Tensor, 2> inputs{x, other};
   run_recorded({inputs.data(), size_t{1} + other.defined()}, record, run);
   if (!record) return out;
-  Backward::attach(node, out, inplace, {mask, saved_order});
-  if (stock_saves_output(call.formula, inplace)) node->output.emplace(out);
+  Backward::attach(node, out, inplace, {kept, saved_order});
+  if (stock_saves_output(call.formula, inplace))
+    static_cast<Backward&>(*node).output.emplace(out);
   return out;
 }
 

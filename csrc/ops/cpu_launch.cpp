@@ -124,13 +124,14 @@ void map(const Map& m) {
 void pack(const Pack& p) { spread(loops().pack, p, ceil_div(p.count, kWord), kWord); }
 
 void argmax(const Lines& l) {
+  if (l.k > 1) return spread(loops().top, l, l.outer * l.inner, l.size);
   spread(loops().argmax, l, argmax_units(l), l.size * least(l.inner, kColumns));
 }
 
 // A forked child hangs if it uses threads, so this uses none where stock's ops do not.
 void put(const Lines& l) {
   const bool is_large = l.outer * l.size * l.inner > kGrain;
-  spread(loops().put, l, l.outer * l.inner, is_large ? 8 : 1);
+  spread(loops().put, l, l.outer * l.k * l.inner, is_large ? 8 : 1);
 }
 
 void pool(const Pool& p) {

@@ -48,9 +48,20 @@ inline at::Tensor allocate(at::IntArrayRef sizes, at::IntArrayRef strides,
   return at::empty_strided(sizes, strides, like.options().dtype(type));
 }
 
+inline at::Tensor new_bytes(int64_t count, const at::Tensor& like) {
+  return allocate({count}, {1}, like, at::kByte);
+}
+
 inline at::Tensor empty_in_order(const at::Tensor& like, const Order& order) {
   return allocate(like.sizes(), dense_strides(like.sizes(), order), like,
                   like.scalar_type());
+}
+
+// Without the repeats of an expanded dimension. Call it below autograd.
+inline at::Tensor unexpanded(at::Tensor t) {
+  for (int64_t d = 0; d < t.dim(); ++d)
+    if (t.stride(d) == 0 && t.size(d) > 1) t = t.narrow(d, 0, 1);
+  return t;
 }
 
 // t itself if it is dense in this order, or else a copy that is.

@@ -1,6 +1,7 @@
 #include "../bindings.h"
 #include "../kernels/cuda/driver.h"
 #include "cpu_launch.h"
+#include "heap.h"
 #include "primitives.h"
 
 namespace safe_ops {
@@ -78,6 +79,7 @@ PYBIND11_MODULE(safe_ops_cpu, module) {
     }
     return table;
   });
+  module.def("allocate_without_slivers", allocate_without_slivers);
   module.def("instruction_set", cpu::instruction_set);
   module.def("set_kernels", [](const std::string& device, uintptr_t address) {
     return uintptr_t(

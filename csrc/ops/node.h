@@ -34,7 +34,7 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
                         const at::Tensor& operand);
 
 at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& index,
-                       bool hard, bool inplace);
+                       int64_t k, bool hard, bool inplace);
 
 at::Tensor try_max_pool(const at::Tensor& x, const Window& window, bool ceil_mode,
                         bool relu);

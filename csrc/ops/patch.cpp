@@ -9,6 +9,7 @@
 #include <ATen/ops/dropout_ops.h>
 #include <ATen/ops/hardtanh_ops.h>
 #include <ATen/ops/leaky_relu_ops.h>
+#include <ATen/ops/masked_fill_ops.h>
 #include <ATen/ops/max_pool1d_ops.h>
 #include <ATen/ops/max_pool2d_ops.h>
 #include <ATen/ops/reflection_pad1d_ops.h>
@@ -33,9 +34,25 @@ std::atomic<uint32_t> everywhere{0};
 thread_local std::optional<uint32_t> on_this_thread;
 
 template <class Formula>
-at::Tensor masked(bool inplace, const at::Tensor& x, const at::Scalar& a = 0) {
+at::Tensor masked(bool inplace, const at::Tensor& x, const at::Scalar& a = 0,
+                  const at::Tensor& flags = {}) {
   if (a.isSymbolic() || a.isComplex()) return {};
-  return try_activate(x, {Formulas::code<Formula>(), a.toDouble(), 0}, inplace, {});
+  return try_activate(x, {Formulas::code<Formula>(), a.toDouble(), 0}, inplace, flags);
+}
+
+// Stock's result and its gradient are contiguous, whatever the input's layout.
+at::Tensor filled(bool inplace, const at::Tensor& x, const at::Tensor& mask,
+                  const at::Scalar& value) {
+  return is_ordinary(x) && x.is_contiguous()
+             ? masked<MaskedFill>(inplace, x, value, mask)
+             : at::Tensor();
+}
+
+template <class Op>
+const char* full_name() {
+  static const std::string name =
+      c10::toString(c10::OperatorName(Op::name, Op::overload_name));
+  return name.c_str();
 }
 
 template <class Op, class Signature = typename Op::schema>
@@ -59,7 +76,9 @@ struct Kernel<Op, Result(Self, Args...)> {
     if constexpr (kIsOneOf<ops::relu, ops::relu_>) out = masked<Relu>(kInPlace, x);
     if constexpr (kIsOneOf<ops::leaky_relu, ops::leaky_relu_>)
       out = masked<LeakyRelu>(kInPlace, x, args...);
-    if (!out.defined()) out = python::patched(Op::name, keys, {x, args...});
+    if constexpr (kIsOneOf<ops::masked_fill_Scalar, ops::masked_fill__Scalar>)
+      out = filled(kInPlace, x, args...);
+    if (!out.defined()) out = python::patched(full_name<Op>(), keys, {x, args...});
     if constexpr (kInPlace) {
       return x;
     } else {
@@ -73,7 +92,7 @@ struct Kernel<Op, Result(Self, Args...)> {
     auto* library = new torch::Library(torch::Library::IMPL, "aten", std::nullopt,
                                        __FILE__, __LINE__);
     for (const auto key : {DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA})
-      library->impl(Op::name, torch::dispatch(key, TORCH_FN(call)));
+      library->impl(full_name<Op>(), torch::dispatch(key, TORCH_FN(call)));
     return bit;
   }
 };
@@ -82,7 +101,7 @@ template <class... Ops>
 uint32_t install_among(const std::string& name) {
   uint32_t bit = 0;
   int place = 0;
-  ((name == Ops::name ? bit = Kernel<Ops>::install(place) : 0, ++place), ...);
+  ((name == full_name<Ops>() ? bit = Kernel<Ops>::install(place) : 0, ++place), ...);
   TORCH_CHECK(bit, "safe_ops: no kernel patches ", name);
   return bit;
 }
@@ -95,8 +114,8 @@ uint32_t install(const std::string& op) {
       ops::hardtanh_, ops::threshold, ops::threshold_, ops::dropout, ops::dropout_,
       ops::max_pool1d, ops::max_pool2d, ops::avg_pool2d, ops::avg_pool3d,
       ops::_adaptive_avg_pool2d, ops::_adaptive_avg_pool3d, ops::reflection_pad1d,
-      ops::reflection_pad2d, ops::reflection_pad3d, ops::convolution, ops::batch_norm>(
-      "aten::" + op);
+      ops::reflection_pad2d, ops::reflection_pad3d, ops::convolution, ops::batch_norm,
+      ops::masked_fill_Scalar, ops::masked_fill__Scalar>("aten::" + op);
 }
 
 void set_everywhere(uint32_t bits) { everywhere = bits; }

@@ -30,10 +30,6 @@ int64_t windows_along(int d, int64_t size, const Window& window, bool ceil_mode)
   return span / stride + !(ceil_mode && span / stride * stride >= size + padding);
 }
 
-at::Tensor new_bytes(int64_t count, const at::Tensor& like) {
-  return allocate({count}, {1}, like, at::kByte);
-}
-
 struct MaxPoolBackward final : LinearBackward {
   Window window{};
   at::DimVector sizes;  // Of the input.

@@ -56,7 +56,7 @@ void pack(const at::Tensor& flags, bool invert, const at::Tensor& mask);
 // Twister.
 void bernoulli(const at::Tensor& flags, double p, const at::Generator& generator);
 
-// shape is [outer, size, inner], of x or out. index is [outer, inner].
+// shape is [outer, size, inner], of x or out. index is [outer, k, inner].
 void argmax(const at::Tensor& x, at::IntArrayRef shape, const at::Tensor& index);
 void put(const at::Tensor& out, at::IntArrayRef shape, const at::Tensor& index,
          double value);

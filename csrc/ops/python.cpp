@@ -21,8 +21,8 @@ namespace safe_ops {
 namespace {
 
 struct Callbacks {
-  py::object spare_producer, slot_names, apply_mask, clear_winners, unpool,
-      norm_gradients, roots, judge_readers, patched;
+  py::object spare_producer, slot_names, apply_mask, clear_filled, clear_winners,
+      unpool, norm_gradients, roots, judge_readers, patched;
 };
 Callbacks& callbacks = *new Callbacks;  // Never destroyed: Python may be gone at exit.
 
@@ -106,18 +106,18 @@ PyObject* activate(PyObject*, PyObject* const* args, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-// scatter(x, dim, index, hard, inplace)
+// scatter(x, dim, index, hard, inplace, k)
 PyObject* scatter(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 5, "scatter() takes five arguments");
-  int64_t dim = 0;
+  TORCH_CHECK_TYPE(count == 6, "scatter() takes six arguments");
+  int64_t dim = 0, k = 0;
   at::Tensor index;
   if (!THPVariable_CheckExact(args[0]) || !read_integer(args[1], dim) ||
       !read_optional(args[2], index) || !PyBool_Check(args[3]) ||
-      !PyBool_Check(args[4]))
+      !PyBool_Check(args[4]) || !read_integer(args[5], k))
     Py_RETURN_NONE;
   return without_gil([&] {
-    return try_scatter(THPVariable_Unpack(args[0]), dim, index, args[3] == Py_True,
+    return try_scatter(THPVariable_Unpack(args[0]), dim, index, k, args[3] == Py_True,
                        args[4] == Py_True);
   });
   END_HANDLE_TH_ERRORS
@@ -208,6 +208,11 @@ at::Tensor python::apply_mask(const at::Tensor& grad, const at::Tensor& mask,
                    traits_of(call.formula).name, call.a, anchored_to);
 }
 
+at::Tensor python::clear_filled(const at::Tensor& grad, const at::Tensor& packed,
+                                at::IntArrayRef shape, at::IntArrayRef order) {
+  return call_back(callbacks.clear_filled, grad, packed, shape.vec(), order.vec());
+}
+
 at::Tensor python::clear_winners(const at::Tensor& grad, const at::Tensor& index,
                                  int64_t dim) {
   return call_back(callbacks.clear_winners, grad, index, dim);
@@ -294,16 +299,18 @@ void bind_autograd(py::module_& module) {
     serve_norms(c10::Device(device), served);
   });
   define_norm_operators();
-  module.def("set_node_callbacks", [](py::object spare_producer, py::object slot_names,
-                                      py::object apply_mask, py::object clear_winners,
-                                      py::object unpool, py::object norm_gradients) {
-    callbacks.norm_gradients = std::move(norm_gradients);
-    callbacks.slot_names = std::move(slot_names);
-    callbacks.spare_producer = std::move(spare_producer);
-    callbacks.apply_mask = std::move(apply_mask);
-    callbacks.clear_winners = std::move(clear_winners);
-    callbacks.unpool = std::move(unpool);
-  });
+  module.def("set_node_callbacks",
+             [](py::object spare_producer, py::object slot_names, py::object apply_mask,
+                py::object clear_filled, py::object clear_winners, py::object unpool,
+                py::object norm_gradients) {
+               callbacks.norm_gradients = std::move(norm_gradients);
+               callbacks.slot_names = std::move(slot_names);
+               callbacks.spare_producer = std::move(spare_producer);
+               callbacks.apply_mask = std::move(apply_mask);
+               callbacks.clear_filled = std::move(clear_filled);
+               callbacks.clear_winners = std::move(clear_winners);
+               callbacks.unpool = std::move(unpool);
+             });
   module.def("connect_readers",
              [](uintptr_t latest_block, std::set<std::string> view_nodes,
                 py::object roots, py::object judge) {

@@ -15,11 +15,13 @@ using Producer = decltype(torch::autograd::Edge::function);
 // Python has had to look at it.
 Producer spare_producer(const at::Tensor& x);
 
-// The three backwards, for a gradient that is batched, a subclass, under a dispatch
+// The backwards, for a gradient that is batched, a subclass, under a dispatch
 // mode or itself to be differentiated.
 at::Tensor apply_mask(const at::Tensor& grad, const at::Tensor& mask,
                       const at::Tensor& order, const Call& call,
                       const std::vector<at::Tensor>& anchored_to);
+at::Tensor clear_filled(const at::Tensor& grad, const at::Tensor& packed,
+                        at::IntArrayRef shape, at::IntArrayRef order);
 at::Tensor clear_winners(const at::Tensor& grad, const at::Tensor& index, int64_t dim);
 at::Tensor unpool(const at::Tensor& grad, const at::Tensor& packed,
                   const at::Tensor& order, const Window& window,

@@ -15,6 +15,18 @@ at::Tensor copied(const at::Tensor& x, const Order& order) {
   return out;
 }
 
+at::DimVector with_size(at::IntArrayRef sizes, int64_t dim, int64_t size) {
+  at::DimVector changed(sizes);
+  changed[dim] = size;
+  return changed;
+}
+
+// An index that has lost its repeats, with an entry for each line of x again.
+at::Tensor for_each_line(const at::Tensor& index, const at::Tensor& x, int64_t dim) {
+  const at::DimVector shape = with_size(x.sizes(), dim, index.size(dim));
+  return index.sizes().equals(shape) ? index : index.expand(shape);
+}
+
 at::ScalarType narrowest(int64_t size) {
   return size <= 1 << 8             ? at::kByte
          : size <= 1 << 15          ? at::kShort
@@ -43,8 +55,8 @@ struct ScatterBackward final : LinearBackward {
     const at::AutoDispatchBelowADInplaceOrView below;
     const Order order = order_of(grad);
     const at::Tensor out = is_spent(grad) ? in_order(grad, order) : copied(grad, order);
-    put(out, lines_in(out.sizes(), dim, order), in_order(index.to(at::kLong), order),
-        0);
+    put(out, lines_in(out.sizes(), dim, order),
+        in_order(for_each_line(index.to(at::kLong), out, dim), order), 0);
     return out;
   }
 
@@ -54,18 +66,16 @@ struct ScatterBackward final : LinearBackward {
   }
 };
 
-// The caller's index in this shape, or undefined if Python has a complaint about it.
-at::Tensor checked(const at::Tensor& index, const at::Tensor& x, int64_t dim,
-                   const at::DimVector& shape) {
-  at::DimVector dropped = shape;
-  dropped.erase(dropped.begin() + dim);
+// The caller's index with the kept dimension, or undefined if Python has a complaint.
+at::Tensor checked(const at::Tensor& index, const at::Tensor& x, int64_t dim) {
   if (!is_plain(index) || index.device() != x.device() ||
       index.scalar_type() != at::kLong ||
-      !(index.sizes().equals(shape) || index.sizes().equals(dropped)))
+      (index.dim() != x.dim() && index.dim() != x.dim() - 1))
     return {};
   const at::AutoDispatchBelowADInplaceOrView below;
-  const at::Tensor kept =
-      (index.dim() == x.dim() ? index : index.unsqueeze(dim)).contiguous();
+  const at::Tensor whole = index.dim() == x.dim() ? index : index.unsqueeze(dim);
+  if (!whole.sizes().equals(with_size(x.sizes(), dim, whole.size(dim)))) return {};
+  const at::Tensor kept = unexpanded(whole).contiguous();
   if (!kept.is_cpu()) {  // Reading the answer would stall the GPU.
     at::_assert_async(kept.clamp(0, x.size(dim) - 1).eq(kept).all(),
                       "scatter_onehot: index is out of range");
@@ -81,26 +91,28 @@ at::Tensor checked(const at::Tensor& index, const at::Tensor& x, int64_t dim,
 }  // namespace
 
 at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& given,
-                       bool hard, bool inplace) {
+                       int64_t k, bool hard, bool inplace) {
   if (!is_served(x) || is_expanded(x) || !x.numel() || dim < -x.dim() || dim >= x.dim())
     return {};
   const bool record = is_recording() && x.requires_grad();
   if (inplace && !can_write(x, given, record)) return {};
   if (dim < 0) dim += x.dim();
+  if (k < 1 || k > (given.defined() ? 1 : x.size(dim))) return {};
   RECORD_FUNCTION("safe_ops::scatter_onehot", (std::array<c10::IValue, 2>{x, given}),
                   at::sequence_number::peek());
   const Order order = order_of(x);
   const auto lines = lines_in(x.sizes(), dim, order);
-  at::DimVector shape(x.sizes());
-  shape[dim] = 1;
-  at::Tensor index = given.defined() ? checked(given, x, dim, shape) : given, out;
+  at::Tensor index = given.defined() ? checked(given, x, dim) : given, out;
   if (given.defined() && !index.defined()) return {};
   if (!given.defined()) {
+    const at::DimVector shape = with_size(x.sizes(), dim, k);
     index = allocate(shape, dense_strides(shape, order), x, at::kLong);
     run_kernels(x, false, [&] { argmax(in_order(x, order), lines, index); });
   }
-  if (record && !hard && x.size(dim) < 8) {  // A mask is then smaller than an index.
-    const at::Tensor flags = at::zeros_like(x, at::kBool).scatter_(dim, index, true);
+  const int64_t index_bytes = index.numel() * c10::elementSize(narrowest(x.size(dim)));
+  if (record && !hard && x.numel() < 8 * index_bytes) {  // A mask is smaller.
+    const at::Tensor flags =
+        at::zeros_like(x, at::kBool).scatter_(dim, for_each_line(index, x, dim), true);
     return try_activate(x, {Formulas::code<MaskedFill>(), 1, 0}, inplace, flags);
   }
 
@@ -116,8 +128,8 @@ at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& given
   at::Tensor kept;  // Always a copy: the caller may overwrite an index of their own.
   run_kernels(x, inplace, [&] {
     if (record && !hard) kept = index.to(narrowest(x.size(dim)), false, true);
-    const at::Tensor winners =
-        in_order(index, order);  // Nothing may fail after zero_().
+    // Nothing may fail after zero_().
+    const at::Tensor winners = in_order(for_each_line(index, x, dim), order);
     out = inplace ? x : hard ? empty_in_order(x, order) : copied(x, order);
     if (hard) out.zero_();
     put(out, lines, winners, 1);

@@ -4,6 +4,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/equal.h>
 #include <ATen/ops/native_batch_norm.h>
+#include <ATen/ops/native_dropout_backward.h>
 #include <ATen/ops/ones_like.h>
 
 #include "contents.h"
@@ -102,6 +103,24 @@ void record_cast(const Stack& stack, c10::function_ref<void()> run) {
   });
 }
 
+// Dropout on a GPU. Its backward does the same arithmetic on a given mask, except that
+// there the forward rounds 1 - p before it divides.
+void record_dropout(const Stack& stack, c10::function_ref<void()> run) {
+  const at::Tensor x = stack.end()[-3].toTensor();
+  const double kept = 1 - stack.end()[-2].toDouble();
+  if (!(0 < kept && kept < 1) || !stack.back().toOptional<bool>().value_or(true))
+    return run();
+  const double scale = 1 / (x.is_cpu() || x.itemsize() == 8 ? kept : float(kept));
+  contents::record(x, [&](bool wanted) {
+    run();
+    if (!wanted) return Made{};
+    const Replay replay = [scale](std::vector<at::Tensor>& inputs, bool) {
+      return at::native_dropout_backward(inputs[0], inputs[1], scale);
+    };
+    return Made{stack.end()[-2].toTensor(), replay, {stack.back().toTensor()}};
+  });
+}
+
 }  // namespace
 
 std::shared_ptr<const CheapOp> CheapOp::find(const c10::OperatorHandle& op,
@@ -113,6 +132,8 @@ std::shared_ptr<const CheapOp> CheapOp::find(const c10::OperatorHandle& op,
   if (!name.name.starts_with("aten::")) return nullptr;
   if (name.name == "aten::copy_")
     return name.overload_name.empty() ? made(Kind::kCast, op) : nullptr;
+  if (name.name == "aten::native_dropout")
+    return name.overload_name.empty() ? made(Kind::kDropout, op) : nullptr;
   if (name.name.ends_with("_") && !name.name.ends_with("__")) name.name.pop_back();
   const auto functional = c10::Dispatcher::singleton().findSchema(name);
   if (!functional ||
@@ -134,6 +155,7 @@ std::shared_ptr<const CheapOp> CheapOp::find(const c10::OperatorHandle& op,
 
 void CheapOp::record(Stack& stack, c10::function_ref<void()> run) const {
   if (kind == Kind::kCast) return record_cast(stack, run);
+  if (kind == Kind::kDropout) return record_dropout(stack, run);
   const auto given = torch::jit::last(stack, op.schema().arguments().size());
   const size_t first = stack.size() - given.size();
   const bool trains = kind == Kind::kBatchNorm && given[5].toBool();

@@ -9,13 +9,14 @@ namespace safe_ops::saved {
 
 class CheapOp {
  public:
-  // Null unless it is pointwise or is named, and draws no random numbers.
+  // Null unless it is pointwise or is named, and draws no random numbers. Dropout may,
+  // since it returns its mask.
   static std::shared_ptr<const CheapOp> find(const c10::OperatorHandle& op,
                                              const std::set<std::string>& named);
   // Calls run, which runs the op on the stack, and records the recipe of its result.
   void record(torch::jit::Stack& stack, c10::function_ref<void()> run) const;
 
-  enum class Kind { kPlain, kClone, kCast, kBatchNorm };
+  enum class Kind { kPlain, kClone, kCast, kBatchNorm, kDropout };
   Kind kind;
   c10::OperatorHandle op, functional;  // They differ if it works in place.
 };

@@ -27,6 +27,19 @@ bool is_parameter(const at::TensorBase& base) {
          PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(ParameterClass));
 }
 
+// A pretrained weight is often mapped from its file. Whether NumPy has seen such memory
+// leaves no mark, so the weight must be the only holder.
+bool is_mapped_weight(const at::Tensor& t) {
+  if (!is_ordinary(t) || t.is_inference() ||
+      !is_parameter(t.is_view() ? t._base() : t) ||
+      !is_privately_mapped(t.storage().data_ptr()))
+    return false;
+  const auto watch = Watch::find(storage_of(t));
+  return (watch && watch->is_armed()) || contents::are_known(storage_of(t)) ||
+         (holders_of(t.storage()) == 1 + t.is_view() &&
+          escapes::can_be_seen(storage_of(t)));
+}
+
 bool add_operands(at::TensorList tensors, Recipe& recipe) {
   for (const at::Tensor& t : tensors) {
     recipe.operands.push_back({contents::of(t), {}});
@@ -89,7 +102,8 @@ void contents::forget(c10::StorageImpl* storage) {
 }
 
 std::shared_ptr<Contents> contents::of(const at::Tensor& t) {
-  if (!blocks_anywhere || !Record::can_watch(t) || !t.storage().nbytes())
+  if (!blocks_anywhere || !(Record::can_watch(t) || is_mapped_weight(t)) ||
+      !t.storage().nbytes())
     return nullptr;
   c10::StorageImpl* storage = storage_of(t);
   if (const auto* found = known.find(storage); found && (*found)->storage())

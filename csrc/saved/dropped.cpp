@@ -74,7 +74,7 @@ const std::shared_ptr<CopyLog>& copies_of_sources() {
   return copies;
 }
 
-std::shared_ptr<Record> hold(Contents& contents) {
+std::shared_ptr<Record> record_of(Contents& contents) {
   if (auto held = contents.held.lock()) return held;
   const at::Tensor whole = Region(Span{0, contents.bytes}).view(contents.storage());
   whole.unsafeGetTensorImpl()->set_version_counter(contents.counter);
@@ -173,27 +173,38 @@ class Rebuilder {
 }  // namespace
 
 std::shared_ptr<Dropped> Dropped::attempt(const at::Tensor& t) {
+  return make(t, false);
+}
+
+std::shared_ptr<Dropped> Dropped::hold(const at::Tensor& t) { return make(t, true); }
+
+std::shared_ptr<Dropped> Dropped::make(const at::Tensor& t, bool is_held) {
   const Lock lock;
   const auto contents =
       autograd::get_current_graph_task_id() < 0 ? contents::of(t) : nullptr;
   if (!contents) return nullptr;
   Planner planner(contents->bytes, contents::stream_of(t));
-  const Plan& plan = planner.plan;
+  Plan& plan = planner.plan;
   const bool can = !contents->is_kept &&
                    Region::of(t).bytes * kMostParts >= contents->bytes &&
                    contents->held.expired() && planner.through_recipe(*contents);
   const bool is_join = can && contents->recipe->operands.size() > 1 &&
                        contents->recipe->moved <= 2 * contents->bytes;
   if (!can || plan.added * (is_join ? 1 : 2) > contents->bytes) {
-    contents->is_kept = contents->is_saved = true;
-    if (!contents->is_planned) contents->recipe.reset(), contents->depth = 0;
-    return nullptr;
+    if (!is_held) {
+      contents->is_kept = contents->is_saved = true;
+      if (!contents->is_planned) contents->recipe.reset(), contents->depth = 0;
+      return nullptr;
+    }
+    if (contents->is_foreign || Region::of(t).bytes * 2 < contents->bytes)
+      return nullptr;
+    plan = {{contents.get()}};
   }
   std::shared_ptr<Dropped> dropped(new Dropped(contents, t));
   ++contents->savers;
   for (Contents* step : plan.steps) step->is_planned = true;
   for (Contents* source : plan.sources) {
-    auto& dependents = dropped->sources_.emplace_back(hold(*source))->dependents;
+    auto& dependents = dropped->sources_.emplace_back(record_of(*source))->dependents;
     if (dependents.size() == dependents.capacity())
       std::erase_if(dependents, [](const auto& weak) { return weak.expired(); });
     dependents.push_back(dropped);
@@ -275,6 +286,32 @@ at::Tensor Dropped::unpack() {
   if (Rebuilder::is_borrowed(memory) || (memory.use_count() > 1 && !is_read_only))
     memory = Region(Span{0, contents_->bytes}).view(memory).clone().storage();
   return region_.view(std::move(memory), 0, true);
+}
+
+// On a GPU another stream could still be reading it.
+c10::Storage Dropped::give_up_source() {
+  const Lock lock;
+  if (sources_.size() != 1 || sources_[0].use_count() != 1 ||
+      sources_[0] != contents_->held.lock() || sources_[0]->loss() != Loss::kNone ||
+      sources_[0]->copy().defined())
+    return {};
+  c10::Storage memory = sources_[0]->live().storage();
+  const bool is_unseen =
+      holders_of(memory) == 2;  // These are the record and this variable.
+  if (!is_unseen || !memory.device().is_cpu() || !is_private(memory) ||
+      int64_t(memory.nbytes()) != contents_->bytes)
+    return {};
+  contents::forget(memory.unsafeGetStorageImpl());
+  return memory;
+}
+
+at::Tensor Dropped::take(bool is_last) {
+  TORCH_CHECK(!sources_.empty(), "safe_ops: a tensor was taken after its last use");
+  c10::Storage own = is_last ? give_up_source() : c10::Storage();
+  const at::Tensor t = own ? region_.view(std::move(own), 0, true) : unpack();
+  const Lock lock;
+  if (is_last) sources_.clear();
+  return t;
 }
 
 std::vector<std::pair<int64_t, int64_t>> Dropped::storages() const {

@@ -10,6 +10,9 @@ class Dropped {
  public:
   // Null if it must be kept, which later tensors may then count on.
   static std::shared_ptr<Dropped> attempt(const at::Tensor& t);
+  // For a tensor that stock does not save, and that may be overwritten. If it cannot be
+  // rebuilt, it is its own source. Null if its writes could go unheard.
+  static std::shared_ptr<Dropped> hold(const at::Tensor& t);
   // Rebuilds these now and lets their sources go, if they take no more than these
   // bytes.
   static void keep_if_within(const std::vector<std::shared_ptr<Dropped>>& all,
@@ -18,6 +21,9 @@ class Dropped {
 
   // This runs ops, and needs neither the lock nor the GIL.
   at::Tensor unpack();
+  // The same, in memory that the caller may overwrite. After the last use, that is the
+  // tensor's own if nothing else can see it.
+  at::Tensor take(bool is_last);
   // Keeps stock's check. A reader that has none of its own may be relying on it.
   void check() const;
   // One of our in-place ops is about to overwrite it, and may.
@@ -26,6 +32,9 @@ class Dropped {
   std::vector<std::pair<int64_t, int64_t>> storages() const;
 
  private:
+  static std::shared_ptr<Dropped> make(const at::Tensor& t, bool is_held);
+  c10::Storage give_up_source();
+
   Dropped(std::shared_ptr<Contents> contents, const at::Tensor& t)
       : contents_(std::move(contents)),
         region_(Region::of(t)),

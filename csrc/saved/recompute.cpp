@@ -52,7 +52,16 @@ void bind_recompute(py::module_& module) {
            [](Checked& kept) { kept = Checked(kept.unpack().detach().clone()); });
   py::class_<Dropped, std::shared_ptr<Dropped>>(module, "Dropped", py::module_local())
       .def("storages", &Dropped::storages)
+      .def("take", torch::wrap_pybind_function_no_gil(
+                       [](Dropped& held, bool is_last) { return held.take(is_last); }))
       .def("spare", &Dropped::spare);
+  module.def("hold", Dropped::hold);
+  module.def("learn_slices", [](py::handle whole, py::handle slice) {
+    const c10::Storage part = torch::createStorage(slice.ptr());
+    if (part.data_ptr().get_context() ==
+        torch::createStorage(whole.ptr()).unsafeGetStorageImpl())
+      slice_deleter = part.data_ptr().get_deleter();
+  });
 
   // inner is a guard's hook, or None.
   module.def("drop", [](py::handle inner, py::handle object) -> py::object {

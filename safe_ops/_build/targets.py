@@ -111,7 +111,7 @@ def saved_target() -> Target:
 def cpu_target() -> Target:
     # One unit reads torch's headers once. Its time goes into calls, so -O2 would gain nothing.
     parts = "module python primitives cpu_launch backward activation scatter pooling patch readers"
-    parts += " compiled_autograd norm_primitives norm_operators norm"
+    parts += " compiled_autograd fill heap norm_primitives norm_operators norm"
     flags = *_torch_flags(), "-O1", *_SHARED
     heavy = Unit(tuple(f"ops/{name}.cpp" for name in parts.split()), flags, True)
     loops = [

@@ -166,7 +166,7 @@ def _read(code: CodeType) -> Program | None:
         if translated := _translate(instruction):
             steps += translated
             last[len(steps) - 1] = range(instruction.offset, end, 2)
-    steps = [s if s.target is None else s._replace(target=first[s.target]) for s in steps]
+    steps = [s if s.target is None else Step(s.kind, s.argument, first[s.target]) for s in steps]
     sites = {offset: site for index, site in _calls(steps).items() for offset in last[index]}
     return Program(steps, sites, _liveness(steps))
 

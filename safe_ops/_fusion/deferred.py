@@ -60,7 +60,7 @@ class Result:
                 self._made, self._residual = self._made.add_(self._residual), None
         return self._made
 
-    def _takes(self, other: Any) -> bool:
+    def takes(self, other: Any) -> bool:
         if self._call is None or self._residual is not None or not isinstance(other, Tensor):
             return False
         input = self._call[0]
@@ -77,10 +77,10 @@ class Result:
         return getattr(self.tensor(), name)
 
     def __add__(self, other: Any) -> Any:
-        return self if self._takes(other) else self.tensor() + other
+        return self if self.takes(other) else self.tensor() + other
 
     def __iadd__(self, other: Any) -> Any:
-        return self if self._takes(other) else self.tensor().add_(other)
+        return self if self.takes(other) else self.tensor().add_(other)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -92,6 +92,6 @@ class Result:
                 self._residual = None
                 return out
             self._call = call
-        elif func in _SUMS and not kwargs and type(args[1]) is cls and args[1]._takes(args[0]):
+        elif func in _SUMS and not kwargs and type(args[1]) is cls and args[1].takes(args[0]):
             return args[1]
         return func(*_real(args), **{key: _real(value) for key, value in (kwargs or {}).items()})

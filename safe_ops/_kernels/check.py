@@ -1,6 +1,7 @@
 """A comparison of a backend with stock's ops, run before its first use."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -74,11 +75,12 @@ def _comparisons(kernels: Kernels, device: torch.device, every_type: bool) -> It
         for dtype in _TYPES if every_type else [_TYPES[number % len(_TYPES)]]:
             yield from _formula(kernels, row, x.to(dtype), flags, mask.clone())
 
-    for lines in (x.view(_SHAPE), x.view(_SHAPE[0], -1, 1)):
-        index, out = torch.empty_like(lines[:, 0], dtype=torch.int64), lines.clone()
+    for lines, k in itertools.product((x.view(_SHAPE), x.view(_SHAPE[0], -1, 1)), (1, 3)):
+        index, out = torch.empty_like(lines[:, :k], dtype=torch.int64), lines.clone()
         kernels.argmax(lines, index)
         kernels.put(out, index, 5.0)
-        yield "argmax and put", out, lines.scatter(1, lines.argmax(1, keepdim=True), 5.0)
+        largest = lines.argsort(dim=1, descending=True, stable=True)[:, :k]
+        yield "argmax and put", out, lines.scatter(1, largest, 5.0)
 
     window = (2, 2), (2, 2), (0, 0), (1, 1)
     images = x.view(_SHAPE).nan_to_num().requires_grad_()

@@ -32,10 +32,10 @@ class Kernels(Protocol):
         """Pack flat flags, least significant bit first, with zeros for padding."""
 
     def argmax(self, x: Tensor, index: Tensor) -> None:
-        """Reduce [outer, size, inner] to [outer, inner]."""
+        """Reduce [outer, size, inner] to [outer, k, inner]: the k largest, in any order."""
 
     def put(self, out: Tensor, index: Tensor, value: float) -> None:
-        """Write value at each line's index, passing over one that is out of range."""
+        """Write value at each line's k indices, passing over one that is out of range."""
 
     def pool(self, x: Tensor, window: Window, relu: bool, out: Tensor, places: Tensor) -> None:
         """Max-pool [planes, height, width, channels], noting each winner's place."""

@@ -64,6 +64,13 @@ def in_order(tensor: Tensor, order: Order) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
+def unexpanded(tensor: Tensor) -> Tensor:
+    """Without the repeats of an expanded dimension."""
+    for d, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+        tensor = tensor.narrow(d, 0, 1) if stride == 0 and size > 1 else tensor
+    return tensor
+
+
 def flatten_broadcast(tensor: Tensor, sizes: Sequence[int], order: Order) -> tuple[Tensor, int]:
     """Values and a count, such that element i is ``values[i // count % len(values)]``.
 

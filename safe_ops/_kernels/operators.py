@@ -178,34 +178,41 @@ def _lines(x: Tensor, dim: int, order: layout.Order) -> tuple[int, int, int]:
     return math.prod(sizes[:place]), sizes[place], math.prod(sizes[place + 1 :])
 
 
-def _index_shape(x: Tensor, dim: int) -> list[int]:
-    return [1 if d == dim else size for d, size in enumerate(x.shape)]
+def _index_shape(x: Tensor, dim: int, k: int) -> list[int]:
+    return [k if d == dim else size for d, size in enumerate(x.shape)]
+
+
+def for_each_line(index: Tensor, x: Tensor, dim: int) -> Tensor:
+    """An index that may have lost its repeats, with an entry for each line of x again."""
+    return index.long().expand(_index_shape(x, dim, index.size(dim)))
 
 
 @operator(
-    "(Tensor x, int dim) -> Tensor",
-    lambda x, dim: x.new_empty(_index_shape(x, dim), dtype=torch.int64),
+    "(Tensor x, int dim, int k) -> Tensor",
+    lambda x, dim, k: x.new_empty(_index_shape(x, dim, k), dtype=torch.int64),
 )
-def argmax(x: Tensor, dim: int) -> Tensor:
-    """``x.argmax(dim, keepdim=True)``."""
+def argmax(x: Tensor, dim: int, k: int) -> Tensor:
+    """The places of the k largest elements along dim, in any order."""
     order = layout.order_of(x)
     outer, size, inner = _lines(x, dim, order)
-    if not size:
-        raise IndexError("safe_ops: an empty line has no argmax")
-    index = x.new_empty(_index_shape(x, dim), dtype=torch.int64)
+    if not 0 < k <= size:
+        raise IndexError(f"safe_ops: a line of {size} elements has no {k} largest")
+    index = x.new_empty(_index_shape(x, dim, k), dtype=torch.int64)
     if x.numel():
         with _writing(index, order) as flat:
             lines = layout.flatten(x, order).view(outer, size, inner)
-            kernels_for(x).argmax(lines, flat.view(outer, inner))
+            kernels_for(x).argmax(lines, flat.view(outer, k, inner))
     return index
 
 
 def _put(x: Tensor, out: Tensor, index: Tensor, dim: int, value: float, clear: bool) -> None:
-    if list(index.shape) != _index_shape(x, dim) or index.is_floating_point():
-        raise RuntimeError(f"safe_ops: index must be integers of shape {_index_shape(x, dim)}")
+    if index.dim() != x.dim() or index.is_floating_point():
+        raise RuntimeError(f"safe_ops: index must be integers in {x.dim()} dimensions")
     kernels, order = kernels_for(x, index), layout.order_of(out)
     outer, size, inner = _lines(x, dim, order)
-    winners = layout.flatten(index.long(), order).view(outer, inner)
+    winners = layout.flatten(for_each_line(index, x, dim), order).view(
+        outer, index.size(dim), inner
+    )
     with _writing(out, order) as flat:
         if not x.numel():
             return

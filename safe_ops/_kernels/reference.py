@@ -63,12 +63,27 @@ def map(
 
 
 def argmax(x: Tensor, index: Tensor) -> None:
-    torch.argmax(x, 1, out=index)
+    k = index.size(1)
+    if k == 1:
+        torch.argmax(x, 1, keepdim=True, out=index)
+    elif x.is_cpu and k < x.size(1):  # topk is faster than sorting, but settles ties as it likes.
+        values, places = x.topk(k + 1, 1)
+        outer, inner = (values[:, k - 1] > values[:, k]).logical_not().nonzero(as_tuple=True)
+        index.copy_(places[:, :k])
+        index[outer, :, inner] = x[outer, :, inner].argsort(dim=1, descending=True, stable=True)[
+            :, :k
+        ]
+    else:
+        index.copy_(x.argsort(dim=1, descending=True, stable=True)[:, :k])
 
 
 def put(out: Tensor, index: Tensor, value: float) -> None:
-    inside = index.clamp(0, out.size(1) - 1)[:, None]
-    out.scatter_(1, inside, out.gather(1, inside).masked_fill(inside == index[:, None], value))
+    inside = index.clamp(0, out.size(1) - 1)
+    if index.size(1) > 1 and not (index.is_cpu and torch.equal(inside, index)):
+        for entries in index.split(1, 1):  # A clamped entry must not undo another's write.
+            put(out, entries, value)
+    else:
+        out.scatter_(1, inside, out.gather(1, inside).masked_fill(inside == index, value))
 
 
 def _corners(places: Tensor, window: Window) -> tuple[Tensor, Tensor]:

@@ -174,13 +174,14 @@ def put_kernel(
     lines: tl.int64,
     size: tl.int64,
     inner: tl.int64,
+    k: tl.int64,
     value: tl.int64,
     BLOCK: tl.constexpr,
 ):
     line = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     at = tl.load(index + line, line < lines, other=-1)
     like = _widen(tl.zeros((BLOCK,), out.dtype.element_ty))
-    where = out + (line // inner * size + at) * inner + line % inner
+    where = out + (line // (k * inner) * size + at) * inner + line % inner
     tl.store(where, _narrow(like + _constant(value, like), out), (at >= 0) & (at < size))
 
 

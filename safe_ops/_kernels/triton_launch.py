@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import reference
 from . import triton_kernels as kernels
 from .formulas import FORMULAS
 from .interface import Window
@@ -61,6 +62,8 @@ def pack(flags: Tensor, invert: bool, mask: Tensor) -> None:
 
 
 def argmax(x: Tensor, index: Tensor) -> None:
+    if index.size(1) > 1:
+        return reference.argmax(x, index)
     _, size, inner = x.shape
     # Lanes run along a line where that is contiguous and long, and else across lines.
     lines, parts = (4, 128) if inner == 1 and size > 32 else (32, 16)
@@ -69,7 +72,7 @@ def argmax(x: Tensor, index: Tensor) -> None:
 
 
 def put(out: Tensor, index: Tensor, value: float) -> None:
-    count, sizes = index.numel(), out.shape[1:]
+    count, sizes = index.numel(), (*out.shape[1:], index.size(1))
     launch(kernels.put_kernel, count, _BLOCK, out, index, count, *sizes, _bits(value), _BLOCK)
 
 

@@ -1,18 +1,31 @@
 """``recompute()``: what cheap ops can rebuild from tensors that are kept anyway is not kept."""
 
 import functools
+import os
 from typing import Any, overload
 
 import torch  # noqa: F401  The example uses it.
 
+from .._kernels import backends
 from .._saved import engines, identities, stack
 from .._saved.blocks import FunctionT, Scope
 from .._saved.engine import Engine, Recorder
 from .._torch import hooks
 from .._torch.probes import Trial
+from . import loss
+
+
+def _replaces_allocator() -> bool:
+    choice = os.environ.get("SAFE_OPS_ALLOCATOR") or None
+    if choice not in (None, "stock"):
+        raise ValueError(f"SAFE_OPS_ALLOCATOR is {choice!r}. Set it to 'stock', or unset it.")
+    return choice is None
 
 
 def _prepare(engine: Engine) -> list[tuple[list[hooks.Hook], Trial]]:
+    if _replaces_allocator() and (extension := backends.extension()):
+        hooks.CPU_ALLOCATOR.install(extension)
+    hooks.LOSS_OP.install(loss.cross_entropy)
     needed = [
         hooks.SAVED_TENSOR_HOOKS,
         hooks.HOOK_STACK_FUNCTIONS,
@@ -30,6 +43,12 @@ def recorder() -> Recorder:
 
 
 class Recomputer(Scope):
+    """What :func:`recompute` returns. Backward may come after the block.
+
+    Write ``with recompute():`` around the forward, put ``@recompute`` on a function, or call
+    ``start()`` and later ``stop()``. It does nothing until then.
+    """
+
     _name = "recompute"
 
     def __init__(self, chosen: Recorder | None = None) -> None:

@@ -36,7 +36,18 @@ def broadcast_shape(op: str, name: str, input: Tensor, other: Tensor, inplace: b
     return shape
 
 
-def checked_dim(op: str, input: Tensor, dim: int) -> int:
+def checked_k(op: str, k: int, has_index: bool) -> int:
+    k = plain(k)
+    if not isinstance(k, int) or isinstance(k, bool):
+        raise TypeError(f"{op}: k must be an int, not {type(k).__name__}")
+    if k < 1:
+        raise ValueError(f"{op}: k must be at least 1, not {k}")
+    if has_index and k != 1:
+        raise ValueError(f"{op}: index names the winners, so k={k} cannot be given with it")
+    return k
+
+
+def checked_dim(op: str, input: Tensor, dim: int, k: int) -> int:
     dim = plain(dim)
     if not isinstance(dim, int) or isinstance(dim, bool):
         raise TypeError(f"{op}: dim must be an int, not {type(dim).__name__}")
@@ -48,6 +59,8 @@ def checked_dim(op: str, input: Tensor, dim: int) -> int:
         )
     if input.dim() and input.size(dim) == 0:
         raise IndexError(f"{op}: dim {dim} has size 0, so there is no winner to choose")
+    if k > 1 and k > (size := input.size(dim) if input.dim() else 1):
+        raise ValueError(f"{op}: k is {k}, but dim {dim} has size {size}")
     return dim % dims
 
 
@@ -56,14 +69,18 @@ def checked_index(op: str, input: Tensor, dim: int, index: Tensor) -> Tensor:
     if index.is_floating_point() or index.is_complex() or index.dtype == torch.bool:
         raise TypeError(f"{op}: index must hold integers, not {index.dtype}")
     check_device(op, "index", index, input)
-    kept = [1 if d == dim else size for d, size in enumerate(input.shape)]
-    dropped = kept[:dim] + kept[dim + 1 :]
-    if list(index.shape) != (kept if index.dim() == len(kept) else dropped):
+    kept = index if index.dim() >= input.dim() else index.unsqueeze(min(dim, index.dim()))
+    wanted = list(input.shape)
+    if kept.dim() != input.dim() or any(
+        d != dim and kept.size(d) != n for d, n in enumerate(wanted)
+    ):
+        dropped = wanted[:dim] + wanted[dim + 1 :]
         raise RuntimeError(
-            f"{op}: index has shape {list(index.shape)}, but an input of shape "
-            f"{list(input.shape)} and dim {dim} need {kept} or {dropped}"
+            f"{op}: index has shape {list(index.shape)}, but an input of shape {wanted} and "
+            f"dim {dim} need {[*wanted[:dim], 1, *wanted[dim + 1 :]]} or {dropped}. "
+            "The former may have any length along that dim."
         )
-    return index.reshape(kept)
+    return kept
 
 
 def check_range(op: str, index: Tensor, size: int) -> None:

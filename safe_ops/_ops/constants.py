@@ -14,6 +14,10 @@ def plain(value: Any) -> Any:
     return value.item() if is_numpys else value
 
 
+def is_nan(value: Any) -> bool:
+    return isinstance(value, float) and value != value
+
+
 def are_plain(dtype: torch.dtype, *constants: Any) -> bool:
     """Whether these are numbers that fit the type. Stock judges any others."""
     limit = torch.finfo(dtype).max

@@ -44,6 +44,7 @@ def call_as_stock(
 
 def or_if_none(proxy: Any, default: Callable[[], Any]) -> Any:
     """fx traces an optional argument of the root as a tensor, though it may be None when run."""
-    if proxy.node.op != "placeholder" or proxy.node.args != (None,):
+    node = getattr(proxy, "node", None)
+    if node is None or node.op != "placeholder" or node.args != (None,):
         return proxy
     return proxy.tracer.create_proxy("call_function", getattr, (proxy, "data", default()), {})

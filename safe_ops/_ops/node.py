@@ -17,6 +17,7 @@ from .._autograd.producers import spare_producer
 from .._kernels import native
 from .._kernels.interface import Window
 from .autograd import anchors_of, apply_mask
+from .fill import clear_filled
 from .norm_gradients import norm_gradients
 from .pooling import unpool
 from .scatter import clear_winners
@@ -27,6 +28,11 @@ def _apply_mask(
     grad: Tensor, mask: Tensor, order: Tensor, formula: str, a: float, inputs: list[Tensor]
 ) -> Tensor:
     return apply_mask(grad, mask, order, formula, a, anchors_of(*inputs))
+
+
+@internals.never_compiled
+def _clear_filled(grad: Tensor, packed: Tensor, shape: list[int], order: list[int]) -> Tensor:
+    return clear_filled(grad, packed, shape, order)
 
 
 @internals.never_compiled
@@ -53,7 +59,13 @@ def connect(extension: Any) -> None:
     """Give the nodes the rare cases that they leave to Python."""
     global ops
     extension.set_node_callbacks(
-        spare_producer, internals.slot_names, _apply_mask, _clear_winners, _unpool, norm_gradients
+        spare_producer,
+        internals.slot_names,
+        _apply_mask,
+        _clear_filled,
+        _clear_winners,
+        _unpool,
+        norm_gradients,
     )
     hook_blocks.install()
     extension.connect_readers(

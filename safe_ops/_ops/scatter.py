@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels import operators
+from .._kernels import layout, operators
 from . import autograd, checks
 from .inplace import overwrite, prepare_write
 from .routing import Route, is_recording, route
@@ -50,26 +50,30 @@ def clear_winners(grad: Tensor, index: Tensor, dim: int) -> Tensor:
         return operators.put(grad, index, dim, 0.0, False)
     if route(grad) is Route.EAGER:
         return SafeScatter.apply(grad, index, dim, 0.0, False, False)
-    return grad.scatter(dim, index.long(), 0.0)
+    return grad.scatter(dim, operators.for_each_line(index, grad, dim), 0.0)
 
 
 def scatter_onehot(
-    way: Route, input: Tensor, dim: int, index: Tensor | None, hard: bool, inplace: bool
+    way: Route, input: Tensor, dim: int, index: Tensor | None, k: int, hard: bool, inplace: bool
 ) -> Tensor:
     """Run on checked arguments: dim is not negative, and index keeps that dimension."""
     op = "scatter_onehot"
     if index is not None:
         checks.check_range(op, index.long(), input.size(dim) if input.dim() else 1)
     if input.dim() == 0 and hard:
-        out = scatter_onehot(way, input[None], 0, None, hard, inplace)
+        out = scatter_onehot(way, input[None], 0, None, 1, hard, inplace)
         return input if inplace else out[0]
     if input.dim() == 0:
         flags = torch.ones_like(input, dtype=torch.bool)
         return autograd.run(op, way, "masked_fill", input, inplace, flags, 1.0)
     if index is None:
-        index = operators.argmax(input.detach(), dim)
-    if not hard and input.size(dim) < 8 and is_recording(input):
-        flags = torch.zeros_like(input, dtype=torch.bool).scatter_(dim, index.long(), True)
+        index = operators.argmax(input.detach(), dim, k)
+    elif way is Route.EAGER:
+        index = layout.unexpanded(index)
+    index_bytes = index.numel() * _narrowest(input.size(dim)).itemsize
+    if not hard and input.numel() < 8 * index_bytes and is_recording(input):  # A mask is smaller.
+        flags = torch.zeros_like(input, dtype=torch.bool)
+        flags = flags.scatter_(dim, operators.for_each_line(index, input, dim), True)
         return autograd.run(op, way, "masked_fill", input, inplace, flags, 1.0)
     if way is Route.COMPILED:
         out = SafeScatter.apply(input, index, dim, 1.0, hard, False)

@@ -9,15 +9,21 @@ from torch.jit.annotations import BroadcastingList2
 from .._torch.stock import activation_named, batch_norm, dropout, max_pool2d, rectify, rectify_
 
 
+def masked_fill(input: Tensor, mask: Tensor, value: float, inplace: bool = False) -> Tensor:
+    return input.masked_fill_(mask, value) if inplace else input.masked_fill(mask, value)
+
+
 def masked_zero(input: Tensor, mask: Tensor, inplace: bool = False) -> Tensor:
-    return input.masked_fill_(mask, 0) if inplace else input.masked_fill(mask, 0)
+    return masked_fill(input, mask, 0.0, inplace)
 
 
-def winners(input: Tensor, dim: int, index: Tensor | None) -> Tensor:
-    if index is None:
+def winners(input: Tensor, dim: int, index: Tensor | None, k: int) -> Tensor:
+    if index is not None:
+        return index.long() if index.dim() == input.dim() else index.long().unsqueeze(dim)
+    if k == 1:
         return input.argmax(dim, keepdim=True)
-    # A reshape, unlike a test of index.dim(), can be traced by torch.fx.
-    return index.long().reshape_as(input.narrow(dim, 0, 1))
+    # Unlike topk, a stable sort settles ties by index.
+    return input.sort(dim=dim, descending=True, stable=True)[1].narrow(dim, 0, k)
 
 
 def _zeros_with_gradient(input: Tensor) -> Tensor:
@@ -33,22 +39,27 @@ def _zeros_with_gradient(input: Tensor) -> Tensor:
     return (whole - whole.floor()).type_as(input)
 
 
-def onehot(input: Tensor, dim: int, index: Tensor | None) -> Tensor:
-    return torch.zeros_like(input).scatter(dim, winners(input, dim, index), 1)
+def onehot(input: Tensor, dim: int, winners: Tensor) -> Tensor:
+    return torch.zeros_like(input).scatter(dim, winners, 1)
+
+
+def scatter_at(input: Tensor, dim: int, winners: Tensor, hard: bool, inplace: bool) -> Tensor:
+    if hard:
+        out = onehot(input, dim, winners) + _zeros_with_gradient(input)
+    else:
+        out = input.scatter(dim, winners, 1)
+    return input.copy_(out) if inplace else out
 
 
 def scatter_onehot(
     input: Tensor,
     dim: int = -1,
     index: Tensor | None = None,
+    k: int = 1,
     hard: bool = False,
     inplace: bool = False,
 ) -> Tensor:
-    if hard:
-        out = onehot(input, dim, index) + _zeros_with_gradient(input)
-    else:
-        out = input.scatter(dim, winners(input, dim, index), 1)
-    return input.copy_(out) if inplace else out
+    return scatter_at(input, dim, winners(input, dim, index, k), hard, inplace)
 
 
 def add_relu(input: Tensor, other: Tensor, inplace: bool = False) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import _torch as internals
@@ -10,7 +11,7 @@ from .. import functional
 from .._ops import draws
 from .._ops.affine import is_affine_batch_norm, is_affine_convolution, without_input
 from .._ops.attempts import try_max_pool1d, try_max_pool2d
-from .._ops.routing import takes_from_stock
+from .._ops.routing import Route, route, takes_from_stock
 
 # Given a call of stock's op and its arguments, returns the result, or None for stock's.
 Override = Callable[..., Tensor | None]
@@ -52,6 +53,17 @@ def _drop(inplace: bool, input: Tensor, p: float, training: bool) -> Tensor | No
     return None
 
 
+def _fill(inplace: bool, input: Tensor, mask: Tensor, value: float) -> Tensor | None:
+    """Stock's result and its gradient are contiguous, whatever the input's layout."""
+    if not takes_from_stock(input, inplace, value) or route(input, mask) is not Route.EAGER:
+        return None
+    pairs = zip(reversed(mask.shape), reversed(input.shape), strict=False)
+    fits = mask.dim() <= input.dim() and all(size in (1, full) for size, full in pairs)
+    if fits and input.is_contiguous() and (mask.dtype, mask.device) == (torch.bool, input.device):
+        return functional.masked_fill(input, mask, value, inplace=inplace)
+    return None
+
+
 def _instead(attempt: Callable[..., Tensor | None], *leading: Any) -> Override:
     return lambda stock, *args: attempt(*leading, *args)
 
@@ -76,6 +88,10 @@ OVERRIDES: dict[str, dict[str, Override]] = {
     "hardtanh": _both_ways("hardtanh", _hardtanh),
     "threshold": _both_ways("threshold", _threshold),
     "dropout": _both_ways("dropout", _drop),
+    "masked_fill": {
+        "masked_fill.Scalar": _instead(_fill, False),
+        "masked_fill_.Scalar": _instead(_fill, True),
+    },
     "max_pool": {"max_pool1d": _instead(try_max_pool1d), "max_pool2d": _instead(try_max_pool2d)},
     "avg_pool": _affine("avg_pool2d", "avg_pool3d", *internals.ADAPTIVE_AVERAGE_POOLS),
     "reflection_pad": _affine("reflection_pad1d", "reflection_pad2d", "reflection_pad3d"),

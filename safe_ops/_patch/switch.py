@@ -57,7 +57,8 @@ def _kernel(op: str, stock: Callable[[], Tensor], *args: Any) -> Tensor:
 @internals.never_compiled
 def _for_extension(name: str, raw_keys: int, *args: Any) -> Tensor:
     op, keys = name.removeprefix("aten::"), torch.DispatchKeySet.from_raw_repr(raw_keys)
-    operator = getattr(torch.ops.aten, op).default
+    packet, _, overload = op.partition(".")
+    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
     return _kernel(op, lambda: internals.redispatch_to_stock(operator, keys, *args), *args)
 
 

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import _build
@@ -44,6 +45,7 @@ class _Recorder:
     def __init__(self, extension: Any) -> None:
         self._extension = extension
         self.start, self.stop = extension.start_recording, extension.stop_recording
+        self.hold = extension.hold
 
     def hooks_over(self, inner: Hooks | None) -> Hooks:
         pack, unpack = inner or (None, None)
@@ -108,6 +110,8 @@ class NativeEngine:
         shared = self._install()
         hooks.CHEAP_OP_LISTENER.install(self.extension, CHEAP_OPS)
         hooks.STORAGE_RESIZE.install(self.extension.before_resize)
+        whole = torch.UntypedStorage(2, device="cpu")
+        self.extension.learn_slices(whole, whole[:1])
         native.load_cpu().set_recorder(self.extension.record)
         return [hooks.CHEAP_OP_LISTENER, hooks.STORAGE_RESIZE, *shared]
 

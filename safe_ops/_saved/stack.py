@@ -44,6 +44,12 @@ class Dropper(Protocol):
     def owns(self, packed: Any) -> bool:
         """Whether it packed this itself. If so, ``packed.spare()`` lets it be overwritten."""
 
+    def hold(self, tensor: Any) -> Any:
+        """Keep its values with no copy and no check, or give None if that cannot be done.
+
+        ``take(is_last)`` of the result gives them in memory that the caller may overwrite.
+        """
+
 
 @dataclass(slots=True, eq=False)
 class Block:
@@ -213,6 +219,12 @@ def keeper() -> Keeper | None:
     """Who would keep a tensor that this thread saved now."""
     entry = _entry(internals.top_hooks())
     return entry.keeper if entry else None
+
+
+def dropper() -> Dropper | None:
+    """Who would have the first choice of a tensor that this thread saved now."""
+    entry = _entry(internals.top_hooks())
+    return entry.dropper if entry and not entry.foreign else None
 
 
 def has_only_our_hooks() -> bool:

@@ -31,7 +31,7 @@ class Hook:
     when: str  # When it is installed.
     stays: bool  # For the life of the process. It then does nothing outside a block.
     install: Callable[..., Any]
-    probe: Callable[[probes.Trial], bool]
+    probe: Callable[[probes.Trial], bool] | None  # None if only memory is lost without it.
     applies: bool = True  # To this release of torch.
 
 
@@ -40,7 +40,8 @@ def failing(hooks: Iterable[Hook], trial: probes.Trial) -> list[str]:
     failures = []
     for hook in hooks:
         try:
-            failures += [] if not hook.applies or hook.probe(trial) else [hook.target]
+            if hook.applies and hook.probe and not hook.probe(trial):
+                failures.append(hook.target)
         except Exception as error:
             failures.append(f"{hook.target} ({type(error).__name__}: {error})")
     return failures
@@ -249,6 +250,22 @@ FUNCTION_MODE = Hook(
     False,
     private.insert_function_mode,
     probes.stocks_error_is_explained,
+)
+LOSS_OP = Hook(
+    "the autograd kernel of `cross_entropy`",
+    "Inside `recompute()` it keeps the logits, and works on a few rows at a time.",
+    "when `recompute()` first starts",
+    True,
+    lambda kernel: _override("cross_entropy_loss", kernel, None),
+    None,
+)
+CPU_ALLOCATOR = Hook(
+    "the allocator of CPU tensors, on glibc",
+    "glibc seldom reuses an aligned block, so the process would not get freed memory back.",
+    "when `recompute()` first starts, unless `SAFE_OPS_ALLOCATOR=stock`",
+    True,
+    lambda extension: extension.allocate_without_slivers(),
+    None,
 )
 
 # The native engine

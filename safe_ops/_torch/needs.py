@@ -83,6 +83,12 @@ _GUARDS = [
     "torch.nn.modules._functions.BackwardHookFunction._backward_cls._forward_cls",
     "torch.nn.modules.module._global_forward_hooks",
 ]
+_RECOMPUTE = [
+    *_SAVED_TENSORS,
+    *_OVERRIDES,
+    "torch._C._autograd._get_current_graph_task_keep_graph",
+    "torch._log_softmax_backward_data",
+]
 NEEDS = {
     "patch": [*_HOOKS, *_MODULES, *_OVERRIDES, *_POOLS],
     "convert": [*_HOOKS, *_MODULES, *_FUNCTION_MODES],
@@ -95,10 +101,9 @@ NEEDS = {
             "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks",
         ),
     ],
-    "recompute": _SAVED_TENSORS,
+    "recompute": _RECOMPUTE,
     "memory_report": [
-        *_SAVED_TENSORS,
-        *_OVERRIDES,
+        *_RECOMPUTE,
         *_POOLS,
         *_FUNCTION_MODES,
         *_MODULES,

@@ -205,6 +205,16 @@ def running_backward() -> int:
     return torch._C._current_graph_task_id()
 
 
+def backward_keeps_graph() -> bool:
+    """True outside a backward, where a node may be called any number of times."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def log_softmax_backward(grad: Tensor, output: Tensor, **out: Tensor) -> Tensor:
+    """Along dimension 1."""
+    return torch._log_softmax_backward_data(grad, output, 1, output.dtype, **out)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -105,8 +105,6 @@ def plan(rehearse):
     if importlib.util.find_spec("torchvision"):
         only = "resnet18, 8" if rehearse else "resnet18"
         timings.append(benchmark(backends[0], parts=("steps", "guard"), only=only))
-        only = "[4, 16" if rehearse else "channels-last"
-        timings.append(benchmark(backends[0], "--no-compile", parts=("norm",), only=only))
         if not rehearse:
             only = "resnet50, channels-last"
             timings.append(benchmark(backends[0], "--no-compile", parts=("fuse",), only=only))

@@ -79,16 +79,32 @@ class Contract:
         for shape in [(5, 1, 1), (9, 7, 1), (6, 333, 1), (2, 41, 3), (2, 17, 300), (2, 1100, 2)]:
             x = values(*shape, dtype=dtype, edges=edges).round()
             x[0] = -torch.inf
-            index = torch.full((shape[0], shape[2]), -1)
+            index = torch.full((shape[0], 1, shape[2]), -1)
             kernels.argmax(x, index)
-            assert_same(index, x.argmax(1))
+            assert_same(index, x.argmax(1, keepdim=True))
+
+    @each_type
+    @pytest.mark.parametrize("edges", [False, True])
+    def test_k_largest_take_the_first_ties_and_nan(self, kernels, dtype, edges):
+        if getattr(kernels, "target", None) == "cuda":
+            pytest.skip("a GPU leaves this to stock's sort")
+        for shape in [(5, 2, 1), (9, 64, 1), (2, 41, 3), (3, 512, 1), (3, 2100, 1), (2, 700, 2)]:
+            x = values(*shape, dtype=dtype, edges=edges).round()
+            x[0], x[1, :, 0] = -torch.inf, torch.arange(shape[1])
+            ranked = x.argsort(dim=1, descending=True, stable=True)
+            for k in {1, 2, min(7, shape[1]), min(40, shape[1]), shape[1]}:
+                index = torch.full((shape[0], k, shape[2]), -1)
+                kernels.argmax(x, index)
+                assert_same(index.sort(1).values, ranked[:, :k].sort(1).values)
 
     @each_type
     def test_put_passes_over_an_index_out_of_range(self, kernels, dtype):
         out, index = (torch.zeros(2, 4, 3, dtype=dtype), torch.tensor([[0, 3, 4], [-1, 2**40, 1]]))
-        kernels.put(out, index, 1.0)
+        kernels.put(out, index[:, None], 1.0)
         assert out.nonzero().tolist() == [[0, 0, 0], [0, 3, 1], [1, 1, 2]]
         assert out.sum() == 3
+        kernels.put(out.zero_(), index.view(2, 3, 1).expand(2, 3, 3).contiguous(), 1.0)
+        assert out.sum(2).tolist() == [[3, 0, 0, 3], [0, 3, 0, 0]]
 
     @each_type
     @pytest.mark.parametrize(

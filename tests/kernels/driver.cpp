@@ -35,8 +35,11 @@ const Kernels kernels = {
       split(loops.map, m, ceil_div(m.count, cpu::kWord), stream);
     },
     [](const Pack& p) { split(loops.pack, p, ceil_div(p.count, cpu::kWord)); },
-    [](const Lines& l) { split(loops.argmax, l, cpu::argmax_units(l)); },
-    [](const Lines& l) { split(loops.put, l, l.outer * l.inner); },
+    [](const Lines& l) {
+      if (l.k > 1) return split(loops.top, l, l.outer * l.inner);
+      split(loops.argmax, l, cpu::argmax_units(l));
+    },
+    [](const Lines& l) { split(loops.put, l, l.outer * l.k * l.inner); },
     [](const Pool& p) { split(loops.pool, p, cpu::pool_units(p)); },
     [](const Pool& p) { split(loops.unpool, p, p.planes); },
     [](const Fold& f) { split(loops.fold, f, f.bytes()); },

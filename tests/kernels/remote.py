@@ -105,10 +105,20 @@ class Remote:
     def argmax(self, x, index):
         parts = max(1, x.size(1) // 8)
         scratch = index.new_zeros(index.numel() * parts)
-        self._call(2, "i4qd", (_TYPES[x.dtype], *x.shape, parts, 0), [x, None, index, scratch])
+        self._call(
+            2,
+            "i5qd",
+            (_TYPES[x.dtype], *x.shape, index.size(1), parts, 0),
+            [x, None, index, scratch],
+        )
 
     def put(self, out, index, value):
-        self._call(3, "i4qd", (_TYPES[out.dtype], *out.shape, 1, value), [None, out, index, None])
+        self._call(
+            3,
+            "i5qd",
+            (_TYPES[out.dtype], *out.shape, index.size(1), 1, value),
+            [None, out, index, None],
+        )
 
     def _pool(self, kernel, large, small, window, relu, tensors):
         axes = [

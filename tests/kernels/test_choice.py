@@ -51,7 +51,7 @@ def _wrong(device):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    extension = types.SimpleNamespace(serve=lambda *_: None)
+    extension = types.SimpleNamespace(serve=lambda *_: None, serve_norms=lambda *_: None)
     state = types.SimpleNamespace(capturing=False, loaders={})
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
     monkeypatch.setattr(backends, "check", lambda kernels, *_: check(kernels, torch.device("cpu")))

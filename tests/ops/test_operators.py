@@ -14,14 +14,14 @@ WINDOW = [2, 2, 2, 2, 0, 0, 1, 1]
 
 def _calls(x):
     _, mask, order = ops.activate(x, None, "relu", 0.0, 0.0)
-    index = ops.argmax(x, 1)
+    index = ops.argmax(x, 1, 2)
     pooled, places, pooled_order = ops.max_pool(x, WINDOW, [2, 3], True)
     return [
         (ops.activate, (x, None, "relu", 0.0, 0.0)),
         (ops.activate, (x, x[0] > 0, "masked_fill", 0.0, 0.0)),
         (ops.activate_, (x.clone(), x[0], "add_relu", 0.0, 0.0)),
         (ops.apply_mask, (x.contiguous(), mask, order, "leak", 0.5)),
-        (ops.argmax, (x, 1)),
+        (ops.argmax, (x, 1, 2)),
         (ops.put, (x, index, 1, 1.0, False)),
         (ops.put_, (x.clone(), index, 1, 1.0, True)),
         (ops.max_pool, (x, WINDOW, [2, 3], True)),

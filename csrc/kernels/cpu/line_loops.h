@@ -73,7 +73,9 @@ void argmax(const Lines& l, int64_t begin, int64_t end) {
 
 void put(const Lines& l, int64_t begin, int64_t end) {
   with_type(l.dtype, [&](auto type) {
-    for (int64_t line = begin; line < end; ++line) put_line<decltype(type)>(l, line);
+    const Lines own = l;  // A store could alias the caller's copy.
+    for (int64_t entry = begin; entry < end; ++entry)
+      put_entry<decltype(type)>(own, entry);
   });
 }
 

@@ -4,6 +4,7 @@
 #include "map_loops.h"
 #include "norm_loops.h"
 #include "pool_loops.h"
+#include "top_loops.h"
 
 #define SAFE_OPS_QUOTE(name) #name
 #define SAFE_OPS_NAME(name) SAFE_OPS_QUOTE(name)
@@ -14,6 +15,7 @@ const Loops SAFE_OPS_ISA = {SAFE_OPS_NAME(SAFE_OPS_ISA),
                             map,
                             pack,
                             argmax,
+                            top,
                             put,
                             pool,
                             unpool,

@@ -40,6 +40,7 @@ struct Loops {
   void (*map)(const Map&, int64_t begin, int64_t end, bool stream);
   void (*pack)(const Pack&, int64_t begin, int64_t end);
   void (*argmax)(const Lines&, int64_t begin, int64_t end);
+  void (*top)(const Lines&, int64_t begin, int64_t end);  // For a k above 1.
   void (*put)(const Lines&, int64_t begin, int64_t end);
   void (*pool)(const Pool&, int64_t begin, int64_t end);
   void (*unpool)(const Pool&, int64_t begin, int64_t end);

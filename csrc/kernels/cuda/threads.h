@@ -182,9 +182,9 @@ template <class T>
 struct PutThread {
   Lines l;
 
-  int64_t threads() const { return l.outer * l.inner; }
+  int64_t threads() const { return l.outer * l.k * l.inner; }
 
-  SAFE_OPS_INLINE void operator()(int64_t line) const { put_line<T>(l, line); }
+  SAFE_OPS_INLINE void operator()(int64_t entry) const { put_entry<T>(l, entry); }
 };
 
 // One window.

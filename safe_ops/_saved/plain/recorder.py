@@ -48,3 +48,6 @@ class Recorder(threading.local):
 
     def owns(self, packed: Any) -> bool:
         return type(packed) in (Checked, Dropped)
+
+    def hold(self, tensor: Tensor) -> None:
+        """This engine hears no write through a pointer, so the caller makes a copy."""

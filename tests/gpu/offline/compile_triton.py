@@ -53,8 +53,8 @@ def launch_everything(size, slope):
             backend.map(formula, slope, 0.0, x, x if row.binary else None, 1, x, mask)
         backend.map("add_relu", 0.0, 0.0, x, x[:2], size, x, mask)
         for lines in (x.view(1, -1, 1), x.view(1, -1, 2)):
-            backend.argmax(lines, index)
-            backend.put(lines, index, slope)
+            backend.argmax(lines, index[:, None])
+            backend.put(lines, index[:, None], slope)
         image, window = x.view(1, 2, -1, 1), ((3, 3), (2, 2), (1, 1), (1, 1))
         for relu in (False, True):
             backend.pool(image, window, relu, image, mask)

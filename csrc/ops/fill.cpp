@@ -1,0 +1,95 @@
+#include "fill.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
+
+namespace safe_ops {
+namespace {
+
+struct FillBackward final : LinearBackward {
+  at::DimVector shape;  // Of the flags.
+  Order order;          // The gradient's layout. The bits do not depend on it.
+
+  std::vector<int64_t> settings() const override {
+    std::vector<int64_t> all(shape.begin(), shape.end());
+    all.insert(all.end(), order.begin(), order.end());
+    return all;
+  }
+  python::Producer blank() const override { return fill_backward(shape, order); }
+
+  std::string name() const override { return "SafeFillBackward"; }
+
+  at::Tensor pull(const at::Tensor& grad, const at::Tensor& bytes,
+                  const at::Tensor&) const override {
+    if (is_recording()) return {};
+    RECORD_FUNCTION("safe_ops::apply_mask", c10::ArrayRef<const c10::IValue>{});
+    const at::AutoDispatchBelowADInplaceOrView below;
+    const bool spent = is_spent(grad);
+    const at::Tensor passes = at::empty(shape, bytes.options().dtype(at::kByte));
+    fold(passes, 1, bytes.contiguous(), true);
+    const at::Tensor dense = in_order(grad, order);
+    const at::Tensor out =
+        spent || !dense.is_same(grad) ? dense : empty_in_order(grad, order);
+    map({Formulas::code<Select>(), 0, 0}, dense, {}, 1, out,
+        spread_mask(passes.view(at::kBool), false, grad.sizes(), order));
+    return out;
+  }
+
+  at::Tensor pull_in_python(const at::Tensor& grad, const at::Tensor& bytes,
+                            const at::Tensor&) const override {
+    return python::clear_filled(grad, bytes, shape, order);
+  }
+};
+
+}  // namespace
+
+// Where the innermost dimensions fill whole bytes, they are packed first, and only
+// those bytes are repeated.
+at::Tensor spread_mask(const at::Tensor& flags, bool invert, at::IntArrayRef sizes,
+                       const Order& order) {
+  const at::Tensor mask = new_bytes(ceil_div(c10::multiply_integers(sizes), 8), flags);
+  const at::Tensor spread = flags.sizes() == sizes ? flags : flags.expand(sizes);
+  int64_t run = 1, outer = is_expanded(spread) && mask.numel() ? spread.dim() : 0;
+  while (outer > 0 && (run % 8 || run < 2048)) run *= sizes[order[--outer]];
+  if (outer == 0) {
+    pack(in_order(spread, order), invert, mask);
+    return mask;
+  }
+  const at::Tensor whole = spread.permute(order);
+  at::Tensor core = whole;
+  for (int64_t d = 0; d < outer; ++d)
+    if (core.stride(d) == 0) core = core.narrow(d, 0, 1);
+  const auto in_runs = [&](const at::Tensor& bytes, const at::Tensor& like) {
+    at::DimVector shape(like.sizes().slice(0, outer));
+    shape.push_back(run / 8);
+    return bytes.view(shape);
+  };
+  const at::Tensor packed = new_bytes(core.numel() / 8, flags);
+  pack(core.contiguous(), invert, packed);
+  in_runs(mask, whole).copy_(in_runs(packed, core));
+  return mask;
+}
+
+at::Tensor flags_to_keep(const at::Tensor& x, const at::Tensor& flags) {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  const at::Tensor own = unexpanded(flags);
+  const int64_t count = own.numel();
+  // A full mask is saved with the order of its bits.
+  const bool is_smaller = count < x.numel() || count < ceil_div(count, 8) + x.dim();
+  return x.numel() && is_smaller ? own : at::Tensor();
+}
+
+at::Tensor folded(const at::Tensor& flags) {
+  const at::Tensor bytes = new_bytes(ceil_div(flags.numel(), 8), flags);
+  fold(flags.logical_not().contiguous().view(at::kByte), 1, bytes, false);
+  return bytes;
+}
+
+python::Producer fill_backward(at::IntArrayRef shape, const Order& order) {
+  const auto node = make_node<FillBackward>();
+  node->shape = at::DimVector(shape);
+  node->order = order;
+  return node;
+}
+
+}  // namespace safe_ops

@@ -1,0 +1,1 @@
+"""``python -m safe_ops bench``. The benchmarks in a checkout use the same code."""
