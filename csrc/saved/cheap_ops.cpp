@@ -9,6 +9,7 @@
 
 #include "contents.h"
 #include "lock.h"
+#include "writer.h"
 
 namespace safe_ops::saved {
 namespace {
@@ -68,22 +69,33 @@ at::Tensor normalise(std::vector<at::Tensor>& inputs, bool) {
                                            at::ones_like(mean), false, 0, 0));
 }
 
-// That rests on a detail of torch's, so it is checked on the first call of each kind.
+// A replay by other ops rests on details of torch's, so it is checked on the first
+// calls of each kind. count is of those that agreed, and is negative once one has not.
+bool agrees(int& count, const at::Tensor& out, c10::function_ref<at::Tensor()> replay) {
+  if (count < 0 || count >= 3) return count > 0;
+  // A GPU's answer cannot be read during a graph capture.
+  if (out.numel() < 1024 || (!out.is_cpu() && find_writer().is_capturing)) return false;
+  const Unobserved unobserved;
+  try {
+    count = at::equal(replay(), out) ? count + 1 : -1;
+  } catch (const c10::Error&) {  // Out of memory, or the program forbids a wait.
+    return false;
+  }
+  return count > 0;
+}
+
 bool normalises_alike(std::vector<at::Tensor> inputs, const Stack& results) {
-  const at::Tensor& x = inputs[0];
+  const at::Tensor x = inputs[0];
   if (!x.is_cpu() || inputs.size() != 3 || inputs[1].itemsize() < 4 ||
       x.numel() < 1024 || !x.is_contiguous(x.suggest_memory_format()) ||
       !inputs[1].is_contiguous() || !inputs[2].is_contiguous())
     return false;
   const at::Tensor& out = results[results.size() - 3].toTensor();
   thread_local std::map<std::tuple<at::ScalarType, int64_t, bool>, int> agreed;
-  int& count = agreed[{x.scalar_type(), x.dim(), x.is_contiguous()}];
-  if (count < 0 || count >= 3) return count > 0;
-  const Unobserved unobserved;
   inputs.push_back(results[results.size() - 2].toTensor());
   inputs.push_back(results.back().toTensor());
-  count = at::equal(normalise(inputs, false), out) ? count + 1 : -1;
-  return count > 0;
+  return agrees(agreed[{x.scalar_type(), x.dim(), x.is_contiguous()}], out,
+                [&] { return normalise(inputs, false); });
 }
 
 // `to` has no call of its own at this level. It shows as a copy into fresh memory.
@@ -117,7 +129,15 @@ void record_dropout(const Stack& stack, c10::function_ref<void()> run) {
     const Replay replay = [scale](std::vector<at::Tensor>& inputs, bool) {
       return at::native_dropout_backward(inputs[0], inputs[1], scale);
     };
-    return Made{stack.end()[-2].toTensor(), replay, {stack.back().toTensor()}};
+    const at::Tensor &out = stack.end()[-2].toTensor(), &mask = stack.back().toTensor();
+    std::vector<at::Tensor> inputs{x, mask};
+    thread_local std::map<std::tuple<c10::DeviceType, at::ScalarType, double>, int>
+        agreed;
+    if (agreed.size() > 256) agreed.clear();  // The rate may follow a schedule.
+    int& count = agreed[{x.device().type(), x.scalar_type(), kept}];
+    return agrees(count, out, [&] { return replay(inputs, false); })
+               ? Made{out, replay, {mask}}
+               : Made{};
   });
 }
 

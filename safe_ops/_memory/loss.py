@@ -92,7 +92,7 @@ class ChunkedLogSoftmax(torch.autograd.Function):
         is_last = not internals.backward_keeps_graph()
         logits, ctx.logits = ctx.logits.take(is_last), None if is_last else ctx.logits
         if torch.is_grad_enabled() or route(*given) is not Route.EAGER:
-            whole = logits.log_softmax(1) - stand_in  # Adding would turn -0.0 into 0.0.
+            whole = logits.log_softmax(1) + stand_in
             grad = _spread(whole, places, weight, list(grads))
             return internals.log_softmax_backward(grad, whole), None, None
         for rows in _chunks(logits):
@@ -129,7 +129,8 @@ def _picked_loss(
     columns = torch.zeros_like(places)
     if weight is not None:
         classes, columns = places.unique(return_inverse=True)
-        picked, weight = picked.expand(-1, len(classes)), weight[classes]
+        picked = picked.new_zeros(len(places), len(classes)).scatter_(1, columns[:, None], picked)
+        weight = weight[classes]
     return F.nll_loss(picked, columns.masked_fill(ignored, -1), weight, None, -1, None, reduction)
 
 

@@ -1,55 +1,93 @@
-"""``memory_report()``: what a model keeps for backward, in each way that it can be run."""
+"""``memory_report()``: what a step needs in each way that a model can be run, and which to use."""
 
+import sys
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from .. import _torch as internals
-from .._fusion.norms import FUSED
+from .._fusion.norms import FUSED, fuse_layer
 from .._ops.marks import MARK
 from .._patch import patching
+from . import checkpointing, summary
 from .convert import check_model, convert_layer, revert_layer
 from .recompute import recorder
 from .trial import Figures, measure
 
-# How each way prepares a layer, what it patches, and whether it recomputes.
+
+class _Way(NamedTuple):
+    mark: Callable[[nn.Module], None] = revert_layer
+    recomputes: bool = False
+    checkpoints: bool = False
+    patched: Iterable[str] = ()
+
+    def code(self, model: nn.Module) -> str:
+        marking = {convert_layer: "safe_ops.convert(model)", fuse_layer: "safe_ops.fuse(model)"}
+        lines = [
+            self.recomputes and "safe_ops.recompute().start()",
+            self.patched and 'safe_ops.patch(ops="all")',
+            marking.get(self.mark),
+            self.checkpoints and checkpointing.line_of_code(model),
+        ]
+        return "\n".join(line for line in lines if isinstance(line, str))
+
+
+# Of two ways that are about as good, the earlier is recommended.
 _WAYS = {
-    "stock": (revert_layer, (), False),
-    "convert()": (convert_layer, (), False),
-    "recompute()": (revert_layer, (), True),
-    "both": (convert_layer, (), True),
-    'convert() + patch(ops="all")': (convert_layer, patching.ALL, False),
+    "stock": _Way(),
+    "convert()": _Way(convert_layer),
+    "recompute()": _Way(recomputes=True),
+    "both": _Way(convert_layer, recomputes=True),
+    'convert() + patch(ops="all")': _Way(convert_layer, patched=patching.ALL),
+    "fuse()": _Way(fuse_layer),
+    "fuse() + recompute()": _Way(fuse_layer, recomputes=True),
+    "checkpointing": _Way(checkpoints=True),
+    "checkpointing + recompute()": _Way(recomputes=True, checkpoints=True),
 }
-_MOST_LAYERS = 10
+_QUIET_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class MemoryReport:
-    """Bytes, by the name of each way. ``layers`` has the kept ones by layer, and then by way."""
+    """Figures by the name of each way. ``layers`` has the kept bytes by layer, and then by way."""
 
     kept: dict[str, int]
     peak: dict[str, int | None]
     layers: dict[str, dict[str, int]] = field(repr=False)
+    seconds: dict[str, float | None]
+    recommended: str
+    code: str
 
 
 def _measure_all(
     model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
 ) -> dict[str, Figures]:
-    layers = list(model.modules())
+    layers, figures, start = list(model.modules()), {}, time.monotonic()
     before = [
         {key: vars(layer)[key] for key in (MARK, FUSED) if key in vars(layer)} for layer in layers
     ]
-    figures = {}
+    has_blocks = bool(checkpointing.repeated_blocks(model))
     try:
-        for way, (prepare, patched, recomputes) in _WAYS.items():
+        for name, way in _WAYS.items():
             for layer in layers:
                 revert_layer(layer)
-                prepare(layer)
-            with internals.running_eagerly(), patching.exactly(patched):
-                figures[way] = measure(model, inputs, keywords, recomputes=recomputes)
+                way.mark(layer)
+            has_norms = any(FUSED in vars(layer) for layer in layers)
+            if (way.checkpoints and not has_blocks) or (way.mark is fuse_layer and not has_norms):
+                continue
+            if time.monotonic() - start > _QUIET_SECONDS:
+                print(f"memory_report: measuring {name}", file=sys.stderr, flush=True)
+            options = {"recomputes": way.recomputes, "checkpoints": way.checkpoints}
+            try:
+                with internals.running_eagerly(), patching.exactly(way.patched):
+                    figures[name] = measure(model, inputs, keywords, **options, is_timed=True)
+            except (RuntimeError, TypeError, ValueError):
+                if not way.checkpoints:  # Not every block can run twice.
+                    raise
     finally:
         for layer, marks in zip(layers, before, strict=True):
             revert_layer(layer)
@@ -57,52 +95,45 @@ def _measure_all(
     return figures
 
 
-def _megabytes(size: int | None) -> str:
-    return "-" if size is None else f"{size / 1e6:,.{1 if size >= 1e6 else 3}f}"
+def _best(figures: dict[str, Figures]) -> str:
+    """The fastest of the ways whose peak is near the lowest."""
+    ran = {way: (each.peak, each.seconds or 0) for way, each in figures.items() if each.peak}
+    if not ran:
+        return "stock"
+    lowest = min(peak for peak, _ in ran.values())
+    lean = {way: seconds for way, (peak, seconds) in ran.items() if peak <= 1.15 * lowest}
+    return next(way for way, seconds in lean.items() if seconds <= 1.15 * min(lean.values()))
 
 
-def _cells(size: int | None, stock: int | None) -> list[str]:
-    return [_megabytes(size), f"{size / stock:.2f}" if stock and size is not None else "-"]
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    for label, *cells in rows:
-        print(label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
-
-
-def _print(report: MemoryReport, model: nn.Module) -> None:
-    kept, peak, layers = report.kept, report.peak, dict(model.named_modules())
-    summary = [
-        [way, *_cells(kept[way], kept["stock"]), *_cells(peak[way], peak["stock"])] for way in _WAYS
-    ]
-    _print_table([["MB", "kept", "share", "peak", "share"], *summary])
-    ways = list(_WAYS)[:-1]
-    largest = [
-        [
-            f"{name or 'model'} ({type(layers[name]).__name__})",
-            *(_megabytes(sizes[way]) for way in ways),
-        ]
-        for name, sizes in list(report.layers.items())[:_MOST_LAYERS]
-    ]
-    if largest:
-        print()
-        _print_table([["MB kept by the largest layers", *ways], *largest])
+def _advice(report: MemoryReport) -> str:
+    way, peak, seconds = report.recommended, report.peak, report.seconds
+    if peak[way] is None:
+        return "No peak could be measured, so there is nothing to recommend."
+    if way == "stock":
+        return "Leave the model as it is, since no way lowers its peak by much."
+    name = "convert() and recompute()" if way == "both" else way
+    gain = "lets its backward run"
+    if peak["stock"] and seconds["stock"]:
+        shares = (peak[way] or 0) / peak["stock"], (seconds[way] or 0) / seconds["stock"]
+        gain = "takes {:.2f} of stock's peak and {:.2f} of its time".format(*shares)
+    return f"Use {name}, which {gain}:\n\n" + "\n".join(
+        f"    {line}" for line in report.code.splitlines()
+    )
 
 
 def memory_report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> MemoryReport:
-    """Print and return what a model keeps for backward, and its peak, in each way to run it.
+    """Print and return a step's memory and time in each way to run it, and recommend one.
 
-    It runs ``model(*inputs, **keyword_inputs)`` and a backward five times. The model, its
-    buffers, attributes and gradients, the inputs, the random state, the patch and all compiled
-    code are left as they were. The peak leaves out the weights and their gradients.
+    It runs ``model(*inputs, **keyword_inputs)`` and a backward, at least twice for each way. The
+    model, its buffers, attributes and gradients, the inputs, the random state, the patch and all
+    compiled code are left as they were. The peak leaves out the weights and their gradients.
 
     >>> import torch
     >>> x = torch.ones(1000, 1000, requires_grad=True)
     >>> report = memory_report(nn.Sequential(nn.ReLU()), x)  # doctest: +ELLIPSIS
-    MB                             kept  share  peak  share
-    stock                           4.0   1.00 ...
-    convert()                     0.125   0.03 ...
+    way                           kept, MB  share  peak, MB  share  time, ms  share
+    stock                              4.0   1.00 ...
+    convert()                        0.125   0.03 ...
     >>> report.kept["stock"]
     4000000
     """
@@ -112,7 +143,7 @@ def memory_report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Memo
         raise ValueError("memory_report: the model has lazy layers. Run it once first.")
     recorder()  # Its first use must not be measured.
     figures = _measure_all(model, inputs, keyword_inputs)
-    stock = figures["stock"].kept
+    stock, best = figures["stock"].kept, _best(figures)
     names = sorted(
         sum((each.kept for each in figures.values()), Counter()), key=lambda name: -stock[name]
     )
@@ -120,6 +151,15 @@ def memory_report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Memo
         {way: each.kept.total() for way, each in figures.items()},
         {way: each.peak for way, each in figures.items()},
         {name: {way: each.kept[name] for way, each in figures.items()} for name in names},
+        {way: each.seconds for way, each in figures.items()},
+        best,
+        _WAYS[best].code(model),
     )
-    _print(report, model)
+    summary.print_ways(figures)
+    summary.print_weights(model)
+    shown = "stock", "recompute()", "checkpointing", best
+    summary.print_peaks(
+        {w: f for w, f in figures.items() if w in shown and _WAYS[w].mark is not fuse_layer}, model
+    )
+    print(f"\n{_advice(report)}")
     return report

@@ -77,6 +77,8 @@ def sandboxed(model: nn.Module, devices: set[torch.device]) -> Iterator[None]:
     others = [device for device in devices if device.type not in ("cpu", "meta")]
     kind, copier = next((device.type for device in others), "cuda"), Copier()
     with contextlib.ExitStack() as undo:
+        torch.clear_autocast_cache()  # Or one trial would use the casts of another.
+        undo.callback(torch.clear_autocast_cache)
         undo.enter_context(torch.random.fork_rng([d.index for d in others], device_type=kind))
         for layer in list(model.modules()):
             attributes = vars(layer)

@@ -1,8 +1,11 @@
 """One forward and backward of a model, measured, that leaves no trace."""
 
 import contextlib
+import sys
+import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -11,50 +14,90 @@ from torch import Tensor, nn
 from .. import _torch as internals
 from .._autograd.stand_ins import Checked
 from .._autograd.tensors import storage_of
-from .allocations import live_and_peak
-from .recompute import recorder
+from .._fusion.lookahead import variables_of
+from .._fusion.norms import FUSED
+from . import checkpointing
+from .allocations import LAYER, LOSS, peak_by_owner
+from .recompute import Recomputer, recorder
 from .sandbox import Copier, sandboxed
+
+_TIMED_SECONDS, _MOST_TIMED_STEPS = 0.3, 5
 
 
 class Figures(NamedTuple):
     kept: Counter[str]  # Bytes, by the layer that first saved each storage.
     peak: int | None
+    at_peak: Counter[str]  # Bytes, by the layer that allocated them.
+    seconds: float | None
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in internals.leaves_of(value) if isinstance(leaf, Tensor)]
 
 
-@contextlib.contextmanager
-def _counting(model: nn.Module, recomputes: bool) -> Iterator[Counter[str]]:
-    """Parameters and buffers are not counted, since they are kept in any case."""
-    kept: Counter[str] = Counter()
-    seen, running, alive = set(map(storage_of, (*model.parameters(), *model.buffers()))), [""], []
-    hooks: Any = recorder().hooks_over(None) if recomputes else (Checked, Checked.__call__)
+class _Counting:
+    """Wraps what keeps saved tensors. Parameters and buffers are kept in any case."""
 
-    def pack(tensor: Tensor) -> Any:
-        alive.append(hooks[0](tensor))  # Or another storage could take its identity.
-        for key, size in alive[-1].storages():
-            kept[running[-1]] += size * (key not in seen)
-            seen.add(key)
-        return alive[-1]
+    def __init__(self, model: nn.Module) -> None:
+        self.kept: Counter[str] = Counter()
+        self._names = {id(layer): name for name, layer in model.named_modules()}
+        self._seen = set(map(storage_of, (*model.parameters(), *model.buffers())))
+        self.alive: list[Any] = []  # Or another storage could take an identity.
 
-    def leave(*_: Any) -> None:
-        running.pop()
+    def _running_layer(self) -> str:
+        """Hooks would tell this too, but a norm that has one does not fuse."""
+        frame: FrameType | None = sys._getframe()
+        while frame := frame and frame.f_back:
+            is_call = frame.f_code is internals.outer_module_call_code()
+            if is_call and (name := self._names.get(id(variables_of(frame)["self"]))) is not None:
+                return name
+        return ""
 
-    with contextlib.ExitStack() as undo:
-        undo.callback(alive.clear)
+    def count(self, packed: Any, owner: str | None = None) -> Any:
+        if packed is not None and internals.running_backward() < 0:
+            self.alive.append(packed)
+            for key, size in packed.storages():
+                self.kept[owner or self._running_layer()] += size * (key not in self._seen)
+                self._seen.add(key)
+        return packed
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(recorder(), name)
+
+    def hooks_over(self, inner: Any) -> Any:
+        pack, unpack = recorder().hooks_over(None)
+        return lambda tensor: self.count(pack(tensor)), unpack
+
+    def hold(self, tensor: Tensor) -> Any:
+        held = self.count(recorder().hold(tensor), LOSS)
+        self.kept[LOSS] += 0 if held else tensor.nbytes
+        return held
+
+    @contextlib.contextmanager
+    def forward(self, recomputes: bool) -> Iterator[None]:
+        chosen: Any = self
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda t: self.count(Checked(t)), Checked.__call__
+        )
+        try:
+            with Recomputer(chosen) if recomputes else hooks:
+                yield
+        finally:
+            self.alive.clear()
+
+
+def _mark_ranges(model: nn.Module) -> None:
+    """Show the profiler each layer's forward. Do this in a sandbox, which takes it off again."""
+
+    def ranged(name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.autograd.profiler.record_function(LAYER + name)(
+            lambda *a, **k: forward(*a, **k)
+        )
+
+    if not any(FUSED in vars(layer) for layer in model.modules()):
         for name, layer in model.named_modules():
             if not isinstance(layer, torch.jit.ScriptModule):
-                undo.enter_context(
-                    layer.register_forward_pre_hook(lambda *_, n=name: running.append(n))
-                )
-                undo.enter_context(layer.register_forward_hook(leave))
-        if recomputes:
-            recorder().start()
-            undo.callback(recorder().stop)
-        with torch.autograd.graph.saved_tensors_hooks(pack, hooks[1]):
-            yield kept
+                vars(layer)["forward"] = ranged(name, layer.forward)
 
 
 def _backward(loss: Tensor, leaves: list[Tensor]) -> None:
@@ -75,33 +118,67 @@ def _loss_of(outputs: Any) -> Tensor | None:
     return sum(sums[1:], sums[0]) if sums else None
 
 
+def _step(model: nn.Module, call: tuple[Any, Any], context: Any) -> bool:
+    """Say whether a backward has run."""
+    with torch.enable_grad():
+        copier = Copier()
+        args, kwargs = copier.copy(call)
+        leaves = [*(p for p in model.parameters() if p.requires_grad), *copier.leaves]
+        del copier
+        with context:
+            loss = _loss_of(model(*args, **kwargs))
+        del args, kwargs
+        with contextlib.suppress(RuntimeError):  # The model may be one that stock refuses.
+            if loss is not None:
+                _backward(loss, leaves)
+                return True
+    return False
+
+
+def _clock(device: torch.device) -> float:
+    if device.type not in ("cpu", "meta"):
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
 def measure(
-    model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any], *, recomputes: bool = False
+    model: nn.Module,
+    inputs: tuple[Any, ...],
+    keywords: dict[str, Any],
+    *,
+    recomputes: bool = False,
+    checkpoints: bool = False,
+    is_timed: bool = False,
 ) -> Figures:
     """The peak is None where there is no backward to run, or it fails, or it cannot be measured."""
-    kept: Counter[str] = Counter()
-    has_backward = False
-
-    def step() -> None:
-        nonlocal has_backward
-        with torch.enable_grad():
-            copier = Copier()
-            args, kwargs = copier.copy((inputs, keywords))
-            leaves = [*(p for p in model.parameters() if p.requires_grad), *copier.leaves]
-            del copier
-            with _counting(model, recomputes) as counted:
-                loss = _loss_of(model(*args, **kwargs))
-            del args, kwargs
-            kept.update(counted)
-            with contextlib.suppress(RuntimeError):  # The model may be one that stock refuses.
-                if loss is not None:
-                    _backward(loss, leaves)
-                    has_backward = True
-
     tensors = [*model.parameters(), *_tensors_in((inputs, keywords)), *model.buffers()]
-    with sandboxed(model, {tensor.device for tensor in tensors}):
+    device = tensors[0].device if tensors else torch.device("cpu")
+
+    @contextlib.contextmanager
+    def fresh_call() -> Iterator[tuple[Any, Any]]:
+        with sandboxed(model, {tensor.device for tensor in tensors}):
+            yield inputs, keywords | (checkpointing.switch_on(model) if checkpoints else {})
+
+    with fresh_call() as call:
+        counting, outcomes = _Counting(model), []
+
+        def counted_step() -> None:
+            outcomes.append(_step(model, call, counting.forward(recomputes)))
+
+        peak, at_peak = 0, Counter[str]()
         if internals.is_profiling():  # There can be only one profiler.
-            step()
-            return Figures(kept, None)
-        _, peak = live_and_peak(step, tensors[0].device.type if tensors else "cpu")
-    return Figures(kept, peak if peak and has_backward else None)
+            counted_step()
+        else:
+            _mark_ranges(model)
+            peak, at_peak = peak_by_owner(counted_step, device.type)
+    times: list[float] = []
+    while (
+        is_timed and outcomes[0] and sum(times) < _TIMED_SECONDS and len(times) < _MOST_TIMED_STEPS
+    ):
+        with fresh_call() as call:
+            start = _clock(device)
+            _step(model, call, Recomputer() if recomputes else contextlib.nullcontext())
+            times.append(_clock(device) - start)
+    return Figures(
+        +counting.kept, peak if peak and outcomes[0] else None, at_peak, min(times, default=None)
+    )

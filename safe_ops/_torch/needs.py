@@ -89,24 +89,23 @@ _RECOMPUTE = [
     "torch._C._autograd._get_current_graph_task_keep_graph",
     "torch._log_softmax_backward_data",
 ]
+_FUSE = [
+    *_MODULES,
+    *_FUNCTION_MODES,
+    *_under("torch.nn.Module", "_call_impl _compiled_call_impl _wrapped_call_impl"),
+    *_under(
+        "torch.nn.Module()", "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks"
+    ),
+]
 NEEDS = {
     "patch": [*_HOOKS, *_MODULES, *_OVERRIDES, *_POOLS],
     "convert": [*_HOOKS, *_MODULES, *_FUNCTION_MODES],
-    "fuse": [
-        *_MODULES,
-        *_FUNCTION_MODES,
-        *_under("torch.nn.Module", "_call_impl _compiled_call_impl _wrapped_call_impl"),
-        *_under(
-            "torch.nn.Module()",
-            "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks",
-        ),
-    ],
+    "fuse": _FUSE,
     "recompute": _RECOMPUTE,
     "memory_report": [
         *_RECOMPUTE,
         *_POOLS,
-        *_FUNCTION_MODES,
-        *_MODULES,
+        *_FUSE,
         "torch.utils._pytree.tree_leaves",
     ],
     "protect": _GUARDS,

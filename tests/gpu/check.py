@@ -74,6 +74,16 @@ def plan(rehearse):
         *(tests(f"op suite on {b}", b, 230, *suite, *sample, *workers) for b in backends),
         tests("side streams and graphs", both, 230, "tests/gpu/test_device.py", *unrehearsed),
         tests("guards and compiler", backends[0], 230, "tests/gpu/test_training.py", *unrehearsed),
+        tests(
+            "loss and dropout",
+            backends[0],
+            230,
+            "tests/memory/test_loss.py",
+            "tests/memory/test_sources.py",
+            "-k",
+            "not mapped and not freed",
+            *unrehearsed,
+        ),
         tests("past 2^31 elements", both, 230, *huge, SAFE_OPS_TEST_HUGE="1"),
     ]
     if not rehearse and (sanitizer := shutil.which("compute-sanitizer")):

@@ -1,4 +1,6 @@
 import copy
+import functools
+import re
 import types
 
 import pytest
@@ -7,9 +9,11 @@ from torch import nn
 
 import safe_ops
 from safe_ops import convert, memory_report, revert
+from safe_ops._memory import report as report_module
+from safe_ops._memory.allocations import live_and_peak
 from safe_ops._ops.marks import SAFE
 
-from ..harness import assert_equal, assert_same
+from ..harness import assert_equal, assert_same, needs_extension
 
 
 def network():
@@ -110,7 +114,7 @@ def test_report_has_figures_for_each_way():
         assert list(report.kept.values()) == [6400, 3301, 6400, 3301, 202]
 
 
-def test_report_takes_keywords_and_prints_a_summary_and_the_ten_largest(extension, capsys):
+def test_report_takes_keywords_and_prints_a_summary(extension, capsys):
     class Wide(nn.Sequential):
         def forward(self, *, features, scale):
             return {"loss": super().forward(features).mean() * scale}
@@ -120,13 +124,59 @@ def test_report_takes_keywords_and_prints_a_summary_and_the_ten_largest(extensio
     report = memory_report(model, features=torch.randn(4000, 8), scale=2)
     assert report.kept["recompute()"] < 0.56 * report.kept["stock"]
     assert report.kept["recompute()"] < report.peak["recompute()"] < 0.7 * report.peak["stock"]
-    lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == 18 and lines[1].split()[:2] == [
-        "stock",
-        f"{report.kept['stock'] / 1e6:.1f}",
-    ]
-    assert lines[8].split() == ["23", "(GELU)", *["1.7"] * 4]
+    out = capsys.readouterr().out
+    lines = [line.split() for line in out.splitlines()]
+    assert lines[1][:2] == ["stock", f"{report.kept['stock'] / 1e6:.1f}"]
+    assert lines[1][5] == f"{report.seconds['stock'] * 1e3:,.1f}"
+    assert "weights take 0.189 MB and their gradients 0.189 MB" in out
+    (gelu,) = (line for line in lines if line[:2] == ["*", "(GELU)"])
+    assert float(gelu[2]) > 5 * float(gelu[3])
+    assert report.recommended in ("recompute()", "both") and "recompute().start()" in out
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(16, 2, 256) for _ in range(6))
+        self.head = nn.Linear(16, 1500)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return nn.functional.cross_entropy(self.head(x).flatten(0, 1), torch.arange(512))
+
+
+def test_report_names_the_loss_groups_layers_and_gives_code_that_works(
+    extension, capsys, monkeypatch
+):
+    monkeypatch.setattr(report_module, "_QUIET_SECONDS", -1)
+    model, x = Stack(), torch.randn(16, 32, 16)
+    report = memory_report(model, x)
+    out, progress = capsys.readouterr()
+    assert "measuring checkpointing" in progress and "fuse()" not in report.peak
+    assert report.recommended == "checkpointing + recompute()"
+    assert "Use checkpointing + recompute(), which" in out and "layers.* (TransformerEncoderLayer)" in out
+    loss = re.search(r"^the loss +(\S+)", out, re.MULTILINE)
+    assert float(loss[1]) == pytest.approx(3 * 512 * 1500 * 4e-6, abs=0.1)
+    assert not any("forward" in vars(layer) for layer in model.modules())
+    exec(
+        report.code, {"model": model, "safe_ops": safe_ops, "torch": torch, "functools": functools}
+    )
+    model(x).backward()
+    peak = live_and_peak(lambda: model(x).backward())[1]
+    assert peak == pytest.approx(report.peak[report.recommended], rel=0.1)
+
+
+@needs_extension
+def test_report_tries_fuse_where_there_are_norms():
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.SiLU(), nn.Conv2d(8, 8, 1))
+    kept = memory_report(model, torch.randn(8, 3, 16, 16)).kept
+    assert kept["fuse() + recompute()"] < kept["fuse()"] < 0.75 * kept["stock"]
+    assert (
+        "checkpointing" not in kept
+        and "Native" in model[:2](torch.randn(2, 3, 2, 2)).grad_fn.name()
+    )
 
 
 def test_report_has_no_peak_where_backward_fails():

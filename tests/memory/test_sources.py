@@ -75,7 +75,8 @@ def test_the_gpus_dropout_op_is_rebuilt_from_its_mask(dtype, p, train):
         dropped = is_dropped(out.grad_fn._raw_saved_self)
         found.append((*torch.autograd.grad(out.sum(), x), torch.rand(3, device=DEVICE)))
     assert_same(*found)
-    assert dropped or p == 1 or train is False
+    # On the CPU, the 16-bit forward rounds its scale and the backward does not.
+    assert dropped or p == 1 or train is False or (DEVICE, dtype) == ("cpu", torch.bfloat16)
 
 
 @pytest.mark.slow

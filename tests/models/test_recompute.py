@@ -21,6 +21,7 @@ from ..harness import assert_same
         ("UNet", False),
         ("Llama with LoRA", False),
         ("Llama, 256 wide", True),
+        ("Llama, 32,000 words", False),
     ],
 )
 def test_same_bits_within_the_target_peak(name, autocast):

@@ -1,0 +1,81 @@
+"""What ``memory_report()`` prints."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from torch import nn
+
+from .trial import Figures
+
+_MOST_ROWS = 8
+
+
+def _megabytes(size: int | None) -> str:
+    return "-" if size is None else f"{size / 1e6:,.{1 if size >= 1e6 else 3}f}"
+
+
+def _share(figure: float | None, stock: float | None) -> str:
+    return f"{figure / stock:.2f}" if stock and figure is not None else "-"
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    for label, *cells in rows:
+        print(label.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+
+
+def print_ways(figures: dict[str, Figures]) -> None:
+    stock, rows = (
+        figures["stock"],
+        [["way", "kept, MB", "share", "peak, MB", "share", "time, ms", "share"]],
+    )
+    for way, (kept, peak, _, seconds) in figures.items():
+        rows.append(
+            [
+                way,
+                *(_megabytes(kept.total()), _share(kept.total(), stock.kept.total())),
+                *(_megabytes(peak), _share(peak, stock.peak)),
+                *(
+                    "-" if seconds is None else f"{seconds * 1e3:,.1f}",
+                    _share(seconds, stock.seconds),
+                ),
+            ]
+        )
+    _print_table(rows)
+
+
+def print_weights(model: nn.Module) -> None:
+    weights = sum(t.nbytes for t in (*model.parameters(), *model.buffers()) if not t.is_sparse)
+    gradients = sum(t.nbytes for t in model.parameters() if t.requires_grad and not t.is_sparse)
+    print(
+        f"\nBesides the peak, the weights take {_megabytes(weights)} MB and their gradients "
+        f"{_megabytes(gradients)} MB. An optimizer's state comes on top."
+    )
+
+
+def _grouped(sizes: Counter[str], layers: dict[str, nn.Module]) -> Counter[str]:
+    """Layers whose names differ only in their numbers make one row, if their class is the same."""
+    groups: Counter[str] = Counter()
+    for name, size in sizes.items():
+        pattern = re.sub(r"(?<![^.])\d+(?![^.])|(?<=[a-z_])\d+(?=\.)", "*", name) or "model"
+        groups[f"{pattern} ({type(layers[name]).__name__})" if name in layers else name] += size
+    return groups
+
+
+def print_peaks(figures: dict[str, Figures], model: nn.Module) -> None:
+    layers = dict(model.named_modules())
+    columns = {way: _grouped(each.at_peak, layers) for way, each in figures.items() if each.peak}
+    rows = [name for name, _ in sum(columns.values(), Counter[str]()).most_common(_MOST_ROWS)]
+    if not rows:
+        return
+    table = [[name, *(_megabytes(sizes[name]) for sizes in columns.values())] for name in rows]
+    rests = [sizes.total() - sum(sizes[name] for name in rows) for sizes in columns.values()]
+    print()
+    _print_table(
+        [
+            ["MB alive at the peak, by what made it", *columns],
+            *table,
+            *[["the rest", *map(_megabytes, rests)]] * any(rests),
+        ]
+    )
