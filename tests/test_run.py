@@ -106,3 +106,9 @@ def test_script_gets_the_launchers_signals(tmp_path, option):
         process.stdout.readline()
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 9
+
+
+def test_stocks_error_points_to_diagnose(tmp_path):
+    source = "import torch; torch.ones((), requires_grad=True).exp().add_(1).backward()"
+    stderr = python(*RUN, "--patch", script(tmp_path, source), status=1).stderr
+    assert "expected version" in stderr and stderr.rstrip().endswith("run --diagnose`.")

@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from safe_ops import _torch as internals
+from safe_ops._autograd import graph
 
 from .harness import TORCHSCRIPT, EmptyMode
 
@@ -489,3 +490,11 @@ def test_what_the_chunked_loss_asks():
         (grad,) = torch.autograd.grad(out, x, x.detach(), retain_graph=retains)
     assert seen == [True, False] and internals.backward_keeps_graph()
     assert torch.equal(internals.log_softmax_backward(x, out), grad)
+
+
+def test_inputs_of_the_running_backward():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(internals.backward_inputs(graph.engine_call())))
+    torch.autograd.grad(x * 2, x)
+    (x * 2).backward()
+    assert seen == [(x,), ()]

@@ -256,13 +256,10 @@ Dropped::~Dropped() {
 }
 
 void Dropped::check() const {
-  TORCH_CHECK(
-      is_spared_ || counter_.current_version() == version_,
-      "one of the variables needed for gradient computation has been modified by an "
-      "inplace operation. Hint: safe_ops.diagnose() finds the line.");
+  if (!is_spared_) check_.enforce();
 }
 
-void Dropped::spare() { is_spared_ |= counter_.current_version() == version_; }
+void Dropped::spare() { is_spared_ |= check_.holds(); }
 
 at::Tensor Dropped::unpack() {
   const Unobserved unobserved;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "contents.h"
+#include "version_check.h"
 
 namespace safe_ops::saved {
 
@@ -36,15 +37,11 @@ class Dropped {
   c10::Storage give_up_source();
 
   Dropped(std::shared_ptr<Contents> contents, const at::Tensor& t)
-      : contents_(std::move(contents)),
-        region_(Region::of(t)),
-        counter_(t.unsafeGetTensorImpl()->version_counter()),
-        version_(counter_.current_version()) {}
+      : contents_(std::move(contents)), region_(Region::of(t)), check_(t) {}
 
   std::shared_ptr<Contents> contents_;
   const Region region_;
-  const c10::VariableVersion counter_;
-  const uint32_t version_;
+  const VersionCheck check_;
   bool is_spared_ = false;
   std::vector<std::shared_ptr<Record>> sources_;
   int unpacked_in_ = -1;

@@ -19,21 +19,16 @@ at::Tensor alias_of(const at::Tensor& t) {
 // A tensor that is kept as stock keeps it, with the check that hooks switch off.
 struct Checked {
   explicit Checked(const at::Tensor& t)
-      : tensor(t.is_view() || t.grad_fn() ? alias_of(t) : t), version(t._version()) {}
+      : tensor(t.is_view() || t.grad_fn() ? alias_of(t) : t), check(t) {}
 
   const at::Tensor& unpack() const {
-    TORCH_CHECK(
-        tensor._version() == version,
-        "one of the variables needed for gradient computation has been modified by an "
-        "inplace operation: [",
-        tensor.toString(), "] is at version ", tensor._version(), "; expected version ",
-        version, " instead. Hint: safe_ops.diagnose() finds the line.");
+    check.enforce();
     return tensor;
   }
   int64_t storage() const { return int64_t(storage_of(tensor)); }
 
   at::Tensor tensor;
-  int64_t version;
+  VersionCheck check;
 };
 
 }  // namespace

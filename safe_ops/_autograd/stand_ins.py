@@ -23,6 +23,16 @@ def _stand_in(tensor: Tensor) -> Callable[[], Tensor]:
     return lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
+def overwritten(dtype: torch.dtype, shape: torch.Size, details: str) -> RuntimeError:
+    """Stock's error. Looking at each tensor's own node would not be free, so it names the saver."""
+    node = internals.running_node()
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: [{dtype} {list(shape)}]{f', which {node.name()} needs,' if node else ''} "
+        f"{details}. Hint: safe_ops.diagnose() finds the line."
+    )
+
+
 class Checked:
     """Keeps a tensor as stock does, with the version check that hooks switch off."""
 
@@ -34,11 +44,8 @@ class Checked:
 
     def __call__(self) -> Tensor:
         if (version := internals.version_of(self._tensor)) != self._version:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by "
-                f"an inplace operation: [{self._tensor.type()}] is at version {version}; expected "
-                f"version {self._version} instead. Hint: safe_ops.diagnose() finds the line."
-            )
+            details = f"is at version {version}; expected version {self._version} instead"
+            raise overwritten(self._tensor.dtype, self._tensor.shape, details)
         return self._tensor
 
     def storages(self) -> list[tuple[int, int]]:

@@ -19,7 +19,7 @@ from .._saved.engine import Engine
 from .._saved.snapshots import Snapshot
 from .._torch import hooks
 from .._torch.probes import Trial
-from . import functions, needs, protecting
+from . import advice, errors, functions, needs, protecting
 from .cures import ctx_attributes
 from .errors import InplaceError, quote
 from .explain import calls, node_lines, shared_gradients, stock_errors
@@ -34,9 +34,7 @@ _BANNED = "a tensor is a view and is being modified inplace, which stock PyTorch
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.runs: list[
-            tuple[CheckpointRun, bool]
-        ] = []  # Those being recorded, and whether each is a rerun.
+        self.runs: list[CheckpointRun] = []  # Those that are being recorded.
 
 
 def _prepare(engine: Engine) -> list[tuple[list[hooks.Hook], Trial]]:
@@ -53,6 +51,9 @@ class _Diagnosis(Policy):
         self._thread = _Thread()
         self._protection = Protection("allow")
         self._cured = WeakIdKeyDictionary()
+        self._hooked_views = WeakIdKeyDictionary()
+        self._lost_hook = -1  # The site of the latest write to one of those.
+        self._latest_rerun: CheckpointRun | None = None  # The first run of that checkpoint.
 
     def choose_engine(self) -> Engine:
         engine = engines.choose("diagnose", _prepare)
@@ -120,10 +121,12 @@ class _Diagnosis(Policy):
     def _unpack(self, saved: SavedTensor, offer: Offer | None) -> Tensor:
         record = saved.record
         Snapshot.nodes_seen = 0
+        if saved.first_backward is None and internals.running_backward() >= 0:
+            saved.first_backward = internals.running_backward()
         copy = None if record.is_unread else record.copy()
         if not record.is_unread and self._is_at_fault(saved, copy, offer):
             if not (isinstance(record, Snapshot) and exemptions.is_exempt(record, lambda: True)):
-                self.report(saved.error())
+                self.report(saved.error(is_recomputed=bool(offer and offer.is_recomputed)))
                 return self._protection.unpack(record, offer)
         elif saved.is_spared and copy is not None:
             return records.restored(record, copy)
@@ -132,25 +135,36 @@ class _Diagnosis(Policy):
     # Calls
 
     def on_result(self, call: calls.Call) -> None:
-        for run, is_rerun in self._thread.runs:
-            self.engine.unobserved(run.add)(call, is_rerun)
+        for run in self._thread.runs:
+            self.engine.unobserved(run.add)(call)
         inputs, written, result = call.inputs, call.written, call.result
+        if torch.is_grad_enabled() and any(tensor in self._hooked_views for tensor in written):
+            self._lost_hook = sites.here()
         for tensor in inputs if self._cured else ():
             if (kind := self._cured.get(tensor)) is None:
                 continue
             if any(tensor is target for target in written):
                 if tensor.requires_grad and torch.is_grad_enabled():
                     site = sites.here()
-                    self.report(
-                        stock_errors.build(
-                            _BANNED, kind, quote("Written at", site), site, tensor=tensor
-                        )
-                    )
+                    first = advice.HOOKED if kind == "hooked_output" else advice.VIEW
+                    cure = advice.joined(first, advice.OUT_OF_PLACE, advice.PROTECT)
+                    facts = quote("Written at", site)
+                    self.report(stock_errors.build(_BANNED, kind, facts, cure, site, tensor=tensor))
                     self._cured.pop(tensor)
                 continue
             for view in tensors_in(result):
                 if view is not tensor and internals.base_of(view) is internals.base_of(tensor):
                     self._cured[view] = kind
+
+    def on_interruption(self, call: calls.Call) -> None:
+        for run in self._thread.runs:
+            if run.first:
+                self.engine.unobserved(run.add_inputs)(call)
+
+    def watched_hook(self, tensor: Tensor, hook: Callable[..., Any]) -> Callable[..., Any]:
+        if internals.base_of(tensor) is not tensor and not tensor.is_leaf:
+            self._hooked_views[tensor] = True
+        return shared_gradients.watched_hook(hook, id(tensor), self)
 
     def explained(self, error: RuntimeError, func: Any, inputs: list[Tensor]) -> Exception | None:
         return self.explain(error, sites.here(), inputs, func in calls.BACKWARDS)
@@ -159,11 +173,12 @@ class _Diagnosis(Policy):
         self, error: BaseException, site: int, inputs: list[Tensor], is_backward: bool
     ) -> InplaceError | None:
         """What to raise in the place of an error that ends the run, which is listed either way."""
-        explained = (
-            stock_errors.explain(error, site, inputs, is_backward)
-            if isinstance(error, RuntimeError)
-            else None
-        )
+        explained = None
+        if stock_errors.kind_of(error) == "recomputation" and self._latest_rerun:
+            explained = self._latest_rerun.error(None, None, error)  # type: ignore[arg-type]
+        elif isinstance(error, RuntimeError):
+            explained = stock_errors.explain(error, site, inputs, is_backward, self._lost_hook)
+        errors.add_hint(error, "diagnose")
         if isinstance(fault := explained or error, InplaceError):
             self.faults.add(fault)
         return explained
@@ -178,28 +193,27 @@ class _Diagnosis(Policy):
 
     # Recomputation
 
-    def _record(self, run: CheckpointRun, is_rerun: bool) -> Callable[[], None]:
+    def _record(self, run: CheckpointRun) -> Callable[[], None]:
         """Add each call to a run, until the function that this returns is called."""
-        runs, entry = self._thread.runs, (run, is_rerun)
-        runs.append(entry)
+        runs = self._thread.runs
+        runs.append(run)
 
         def end() -> None:
             run.ended = self.engine.now()
-            runs.remove(entry)
+            runs.remove(run)
 
         return end
 
     def in_checkpoint(
         self,
     ) -> tuple[Callable[[], contextlib.AbstractContextManager[Any]], Callable[[], None]]:
-        # A reentrant checkpoint first runs with gradients off, and some ops then round otherwise.
-        run = CheckpointRun(changes_kernels=not torch.is_grad_enabled())
-        return functools.partial(self._rerunning, run), self._record(run, False)
+        run = CheckpointRun()
+        return functools.partial(self._rerunning, run), self._record(run)
 
     @contextlib.contextmanager
     def _rerunning(self, first: CheckpointRun) -> Iterator[None]:
-        again, cause = CheckpointRun(first.ended, first.changes_kernels), None
-        end = self._record(again, True)
+        again, cause = CheckpointRun(first), None
+        end, self._latest_rerun = self._record(again), first
         try:
             with calls.following(self):
                 yield
@@ -209,8 +223,8 @@ class _Diagnosis(Policy):
             cause = error
         finally:
             end()
-        if found := self._difference(first, again):
-            raise first.error(found[0], found[1], cause) from cause
+        if (found := self._difference(first, again)) or again.undrawn >= 0:
+            raise first.error(again, found or None, cause) from cause
 
     def _difference(self, first: CheckpointRun, again: CheckpointRun) -> Any:
         with internals.without_torch_function(), internals.outside_dispatch_modes():
@@ -268,6 +282,12 @@ class _Diagnosis(Policy):
 
 
 class Diagnoser(Guard):
+    """What :func:`diagnose` returns. The forward and the backward should both be inside it.
+
+    Write ``with diagnose():``, put ``@diagnose`` on a function, or call ``start()`` and later
+    ``stop()``. It does nothing until then. ``faults`` lists what it has found.
+    """
+
     _policy: _Diagnosis
 
     @property

@@ -9,76 +9,13 @@ from typing import Any
 
 from .._saved import sites
 from .._saved.sites import Site
+from . import advice
 
 STOCKS_WORDS = (
     "one of the variables needed for gradient computation has been modified by an inplace operation"
 )
 
-# Never advise moving the step after both backward calls: each loss then leaks into the
-# other's gradients, and a GAN mistrains with no error.
-PARAMETER_CURE = (
-    "Give each loss its own parameters with loss.backward(inputs=...), before any step. "
-    "Or detach() what the first loss shares with the second, and run a second forward "
-    "after the step."
-)
-CURES = {
-    "activation_output": (
-        "Only the activation needs it. Use its Safe module, such as safe_ops.SafeReLU, or "
-        'call safe_ops.patch() (with ops="all" for other than ReLU and LeakyReLU).'
-    ),
-    "producer_output": (
-        "The op that made it needs it back. Write out of place (y = y + ...), write with "
-        "an in-place op of safe_ops such as scatter_onehot or masked_zero, or run under "
-        "safe_ops.protect()."
-    ),
-    "shared_input": (
-        "A layer that read it needs it back. Write out of place (x = x + ..., "
-        "inplace=False), write to a clone(), or run under safe_ops.protect()."
-    ),
-    "parameter": PARAMETER_CURE,
-    "buffer": (
-        "Use a clone() of it in the forward, update it after backward, or run under "
-        "safe_ops.protect()."
-    ),
-    "hooked_output": (
-        "A backward hook forbids writes to its module's input and output. Write out of place "
-        "(inplace=False, x = x + ...), or run under safe_ops.protect()."
-    ),
-    "forbidden_view": (
-        "Write out of place (x = x * ...), clone() the view before the write, or run under "
-        "safe_ops.protect()."
-    ),
-    "leaf": (
-        "To update a weight, write inside `with torch.no_grad():`. To compute with it, write "
-        "out of place (inplace=False, x = x + ...)."
-    ),
-    "carried_graph": (
-        "It brings a finished step's graph into this one. detach() it before this step uses it, "
-        "and drop retain_graph=True. If it should be trained, compute it again in each step."
-    ),
-    "inference_tensor": (
-        "Make it under torch.no_grad() instead of torch.inference_mode(), or clone() it outside "
-        "inference mode before you use it."
-    ),
-    "backward_write": (
-        "A backward may overwrite neither its incoming gradient nor a tensor that is needed "
-        "again. Write out of place there, or to a clone()."
-    ),
-    "ctx_attribute": (
-        "Keep a clone() of it in ctx, write out of place, or run under safe_ops.protect()."
-    ),
-    "recomputation": (
-        "A checkpoint runs again in backward, and reads state as it is then. Pass it a clone() "
-        "of that state as an argument, and do not let it change any: turn caches off, as with "
-        "use_cache=False."
-    ),
-}
-CARRIED = "Carried over from an earlier step by the tensor made at"
-NO_GRAD_VIEW_CURE = "Make the view outside torch.no_grad(), or clone() it before the write."
-SHARED_FORWARD_CURE = (
-    "An earlier backward has freed what this loss shares with it. Add the losses and call "
-    "backward() once, or pass retain_graph=True to all but the last."
-)
+MISSED = "  Stock PyTorch misses this. If backward reads these values, the gradient is wrong."
 
 
 class InplaceError(RuntimeError):
@@ -108,7 +45,7 @@ class InplaceError(RuntimeError):
         super().__init__(message)
         self.written_at, self.saved_at, self.kind = written_at, saved_at, kind
         self.name, self.module = name, module
-        self.fault_line = fault_line  # With the kind, this tells one fault from another.
+        self.fault_line = fault_line  # This tells one fault from another.
 
 
 @functools.cache
@@ -166,15 +103,28 @@ def describe(name: str | None, shape: Sequence[int]) -> str:
 
 def _paragraph(text: str) -> str:
     return textwrap.fill(
-        text, 96, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
+        text,
+        96,
+        initial_indent="  ",
+        subsequent_indent="  ",
+        break_on_hyphens=False,
+        break_long_words=False,
     )
 
 
-def compose(headline: str, facts: Sequence[str], kind: str, cure: str | None = None) -> str:
+def compose(headline: str, facts: Sequence[str], kind: str, cure: str) -> str:
     """A diagnosis. Its headline keeps stock's words on one line, so that a search finds them."""
-    return "\n".join(
-        [headline, "", *facts, f"  Kind: {kind}", "", _paragraph(f"Cure: {cure or CURES[kind]}")]
-    )
+    return "\n".join([headline, "", *facts, f"  Kind: {kind}", "", _paragraph(f"Cure: {cure}")])
+
+
+def add_hint(error: BaseException | None, feature: str) -> None:
+    """Inside a guard, stock's own check runs only on what was saved outside it."""
+    text = str(error) if type(error) is RuntimeError else ""
+    if error and STOCKS_WORDS in text and "expected version" in text and "safe_ops" not in text:
+        error.args = (
+            f"{text}\n\nsafe_ops.{feature}() covers only what is saved while it is active, and "
+            "this tensor was saved outside it. Put the forward inside the block too.",
+        )
 
 
 def refusal(site: Site, shape: Sequence[int], kind: str, problem: str) -> InplaceError:
@@ -193,7 +143,7 @@ def recomputation_problem(is_parameter: bool, is_certain: bool) -> str:
     return (
         "This backward recomputes a checkpoint, or runs a Function, whose forward came before "
         f"that write, and {'it has read' if is_certain else 'it could read'} the new values. "
-        + (PARAMETER_CURE if is_parameter else "Write out of place, or to a clone().")
+        + (advice.PARAMETER if is_parameter else "Give the forward a clone() of the tensor.")
     )
 
 

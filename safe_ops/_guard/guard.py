@@ -15,7 +15,7 @@ from .._saved.blocks import Scope
 from .._saved.engine import Engine
 from .._saved.records import Record
 from .._torch import Hooks
-from . import active, recomputation
+from . import active, errors, recomputation
 
 _NOTHING = contextlib.nullcontext()
 
@@ -150,3 +150,8 @@ class Guard(Scope):
     def _end(self, token: tuple[stack.Block, Any]) -> None:
         stack.stop(token[0])
         self._policy.exit(token[1])
+
+    @internals.never_compiled
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        errors.add_hint(exception[1] if exception else None, self._name)

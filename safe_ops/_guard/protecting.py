@@ -22,9 +22,9 @@ from .._saved.snapshots import Snapshot
 from .._torch import Hooks
 from .._torch.hooks import Hook
 from .._torch.probes import Trial
-from . import errors, functions, needs, recomputation
+from . import advice, errors, functions, needs, recomputation
 from .cures import ctx_attributes
-from .errors import CURES, PARAMETER_CURE, InplaceError, StaleParameterWarning, place
+from .errors import InplaceError, StaleParameterWarning, place
 from .explain import carried
 from .guard import Guard, Offer, Policy
 
@@ -176,14 +176,14 @@ class Protection(Policy):
             number = record.saved_site
         if self.parameters == "warn" and number in self.warned:
             return
-        advice, site = self._advice(record, number), sites.site(number)
+        cure, site = self._advice(record, number), sites.site(number)
         if self.parameters == "raise":
-            raise _refusal(record, True)(advice)
+            raise _refusal(record, True)(cure)
         when = f"at or after {place(site)}" if culprit.site >= 0 else "after the forward"
         warnings.warn_explicit(
             f"A parameter changed {when}, and backward is using its old value. That "
             "gradient is right for the forward that ran, but may not be the one you mean. "
-            f"{advice} To keep it as it is, use protect(parameters='allow').",
+            f"{cure} To keep it as it is, use protect(parameters='allow').",
             StaleParameterWarning,
             site.frame.filename if site.frame else "<unknown>",
             site.frame.lineno or 0 if site.frame else 0,
@@ -196,8 +196,11 @@ class Protection(Policy):
         # A loop that makes a new guard for each step must not search its graph on each.
         if key not in _advised:
             made = carried.over_a_step(record.storage, self.engine.first_node_after_write(record))
-            cause = "The cause is a tensor from an earlier step (diagnose() finds its line)."
-            _advised[key] = PARAMETER_CURE if made is None else f"{cause} {CURES['carried_graph']}"
+            tensor = "It may be that a tensor (diagnose() finds its line)"
+            is_carried = made is not None and not sites.site(number).is_in_forward
+            _advised[key] = (
+                advice.CARRIED.format(tensor=tensor, where="") if is_carried else advice.PARAMETER
+            )
         return _advised[key]
 
     def after_forward(self, ctx: Any) -> None:
@@ -249,6 +252,12 @@ class Protection(Policy):
 
 
 class Protector(Guard):
+    """What :func:`protect` returns. The write and the backward may come after the block.
+
+    Write ``with protect():`` around the forward, put ``@protect`` on a function, or call
+    ``start()`` and later ``stop()``. It does nothing until then. ``copies`` lists what was copied.
+    """
+
     _policy: Protection
 
     @property

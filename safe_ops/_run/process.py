@@ -12,11 +12,14 @@ from types import TracebackType
 from typing import NamedTuple
 
 from .._guard import InplaceError, diagnose, protect
+from .._guard.errors import STOCKS_WORDS
+from .._guard.explain.stock_errors import kind_of
 from .._memory.recompute import recompute
 from .._patch.patching import patch
 from .._saved import blocks
 
 VARIABLE = "SAFE_OPS_RUN"  # startup/sitecustomize.py reads it too.
+_HINT = "safe_ops: for the line at fault and its cure, use `python -m safe_ops run --diagnose`."
 
 
 class Options(NamedTuple):
@@ -41,7 +44,7 @@ class Features:
             self._diagnoser = diagnose(keep_going=chosen.keep_going)
             self._diagnoser.send_faults_to(self._log)
             self._scopes.append(self._diagnoser)
-            sys.excepthook = self._showing_faults(sys.excepthook)
+        sys.excepthook = self._showing_faults(sys.excepthook)
 
     def start(self) -> None:
         """Cover the calling thread."""
@@ -68,8 +71,10 @@ class Features:
     def _showing_faults(self, hook: Callable[..., object]) -> Callable[..., None]:
         def show(kind: type, error: BaseException, trace: TracebackType | None) -> None:
             fault = (self._diagnoser and self._diagnoser.explain(error)) or error
-            if not isinstance(fault, InplaceError):
+            if not self._diagnoser or not isinstance(fault, InplaceError):
                 hook(kind, error, trace)
+                if not self._diagnoser and (STOCKS_WORDS in str(error) or kind_of(error)):
+                    print(_HINT, file=sys.stderr)
             elif not self._options.keep_going:  # It names the user's lines. The trace is torch's.
                 traceback.print_exception(type(fault), fault, None, chain=False)
 

@@ -4,8 +4,11 @@ import abc
 import functools
 import inspect
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+from torch import nn
 
 from .. import _torch as internals
 
@@ -25,6 +28,16 @@ class Scope(abc.ABC):
     """A context manager and a decorator, which also has ``start()`` and ``stop()``."""
 
     _name: str
+    _is_used = False
+
+    def __del__(self) -> None:
+        if not self._is_used:
+            warnings.warn(
+                f"safe_ops.{self._name}() was never started, and so has done nothing. Write "
+                f"`with safe_ops.{self._name}():` around the forward, or call start() on it.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     @abc.abstractmethod
     def _begin(self) -> Any:
@@ -37,6 +50,7 @@ class Scope(abc.ABC):
     @internals.never_compiled
     def start(self: ScopeT) -> ScopeT:
         """Cover all that this thread saves for backward, until :meth:`stop`."""
+        self._is_used = True
         internals.require(self._name)
         _thread.started.append((self, self._begin()))
         return self
@@ -64,6 +78,7 @@ class Scope(abc.ABC):
             self.stop()
 
     def __call__(self, function: FunctionT) -> FunctionT:
+        self._is_used = True
         lazy = (
             inspect.isgeneratorfunction,
             inspect.iscoroutinefunction,
@@ -75,12 +90,33 @@ class Scope(abc.ABC):
                 f"Use `with {self._name}():` instead."
             )
 
+        if isinstance(function, nn.Module):
+            return _CoveredModel(self, self._name, function)  # type: ignore[return-value]
+
         @functools.wraps(function, updated=("__dict__",) if inspect.isfunction(function) else ())
         def guarded(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return function(*args, **kwargs)
 
         return guarded  # type: ignore[return-value]
+
+
+class _CoveredModel:
+    """A decorated model, which can only be called."""
+
+    def __init__(self, scope: Scope, name: str, model: nn.Module) -> None:
+        self._scope, self._name, self.__wrapped__ = scope, name, model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._scope:
+            return self.__wrapped__(*args, **kwargs)
+
+    def __getattr__(self, attribute: str) -> Any:
+        name = f"safe_ops.{vars(self).get('_name')}"
+        raise AttributeError(
+            f"{name}(model) returns a function, which has no {attribute!r}. Keep the model as it "
+            f"is, and write `with {name}():` around its forward."
+        )
 
 
 def stop_all() -> None:

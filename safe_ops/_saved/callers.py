@@ -7,12 +7,13 @@ from typing import Any
 from torch import Tensor
 
 from .. import _torch as internals
-from .._ops import autograd, pooling, scatter
+from .._ops import autograd, fill, pooling, scatter
 from . import sites
 
 _OUR_FUNCTIONS = (
     autograd.SafeMask,
     autograd.SafeMaskGradient,
+    fill.SafeBroadcastFill,
     pooling.SafeMaxPool,
     scatter.SafeScatter,
 )

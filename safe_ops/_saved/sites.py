@@ -72,6 +72,14 @@ def _owner_of(filename: str) -> _Owner:
     return _Owner.INNER if filename.startswith(_STANDARD) else _Owner.USER
 
 
+def is_users(frame: FrameType) -> bool:
+    return _owner_of(frame.f_code.co_filename) is _Owner.USER
+
+
+def is_outside_torch(frame: FrameType) -> bool:
+    return _owner_of(frame.f_code.co_filename) in (_Owner.USER, _Owner.LIBRARY)
+
+
 def here(frame: FrameType | None = None) -> int:
     """The number of the running line, or of the one that this frame serves. -1 if there is none."""
     start, frame = frame, frame or sys._getframe().f_back

@@ -26,6 +26,7 @@ _HOOKS = [
         "torch._C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy set_code_exec_strategy"
     ),
     *_under("torch.Tensor", "_base _version"),
+    "torch._C._current_autograd_node",
 ]
 _OVERRIDES = [
     "torch._C._after_autograd_keyset",
@@ -112,6 +113,7 @@ NEEDS = {
     "diagnose": [
         *_GUARDS,
         *_FUNCTION_MODES,
+        *_MODULES,
         "torch.Tensor._values",
     ],
 }

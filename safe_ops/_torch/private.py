@@ -224,6 +224,11 @@ def backward_roots(call: types.FrameType) -> list[Any]:
     return list(call.f_locals.get("t_outputs", ()))
 
 
+def backward_inputs(call: types.FrameType) -> tuple[Any, ...]:
+    """What that backward has been asked to differentiate by, if anything."""
+    return call.f_locals["args"][3]
+
+
 def backward_arguments(call: types.FrameType) -> tuple[list[Node], list[Tensor]]:
     """The roots and their gradients, of the backward that this frame has started."""
     nodes = [getattr(root, "grad_fn", getattr(root, "node", None)) for root in backward_roots(call)]

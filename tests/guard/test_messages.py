@@ -140,3 +140,56 @@ def test_function_modes_may_end_in_any_order(extension):
         CASES["piece"].run()
     guard.stop()
     assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def test_weight_is_called_a_weight_and_two_models_are_told_apart(extension):
+    actor, critic = Critic(), Critic()
+    with pytest.raises(InplaceError) as error, diagnose():
+        loss = (actor(torch.ones(4, 3)) + critic(torch.ones(4, 3))).sum()
+        critic.verdict.weight.detach().zero_()
+        loss.backward()
+    assert "in verdict (Linear) of critic (Critic), as its weight" in str(error.value)
+
+
+def test_module_that_is_not_registered_takes_its_callers_name(extension):
+    class Block(nn.Module):
+        def forward(self, x):
+            return nn.Sigmoid()(x).mul_(2)
+
+    with pytest.raises(InplaceError, match=r"Sigmoid, called by 1 \(Block\)") as error, diagnose():
+        nn.Sequential(nn.Linear(2, 2), Block())(torch.ones(2)).sum().backward()
+    assert error.value.module == "1"
+
+
+FEATURES = [protect, diagnose, safe_ops.recompute]
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_first_mistakes_are_told_what_to_write(feature):
+    name = feature.__name__
+    with pytest.warns(RuntimeWarning, match=rf"`with safe_ops.{name}\(\):`.* start\(\)") as caught:
+        feature()
+    assert caught[0].filename == __file__
+    covered = feature(nn.Identity())
+    assert covered(3) == 3
+    with pytest.raises(AttributeError, match=rf"no 'parameters'.*`with safe_ops.{name}\(\):`"):
+        covered.parameters()
+    with feature() as scope:
+        assert "start()" in type(scope).__doc__
+
+
+@pytest.mark.parametrize("guard", [protect, diagnose])
+def test_guard_around_backward_alone_asks_for_the_forward(extension, guard):
+    loss = torch.ones(3, requires_grad=True).sigmoid().mul_(2).sum()
+    with pytest.raises(RuntimeError, match="Put the forward inside") as error, guard():
+        loss.backward()
+    assert str(error.value).count(f"safe_ops.{guard.__name__}()") == 1
+
+
+@pytest.mark.parametrize("make", [lambda x: x.softmax(1), lambda x: x.sin().tanh()])
+def test_error_under_recompute_has_the_shape_and_the_op(extension, make):
+    with (
+        pytest.raises(RuntimeError, match=r"\[3, 7\]\], which .*(Softmax|Tanh)"),
+        safe_ops.recompute(),
+    ):
+        make(torch.ones(3, 7, requires_grad=True)).add_(1).sum().backward()

@@ -1,6 +1,8 @@
 """diagnose() explains each sibling of the in-place error, and its cures work."""
 
+import contextlib
 import pickle
+import re
 import warnings
 
 import pytest
@@ -10,7 +12,9 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import safe_ops
 from safe_ops import InplaceError, diagnose, protect
+from safe_ops._guard import advice
 
+from ..harness import copy_all
 from . import siblings
 from .siblings import CASES, PROTECT
 
@@ -33,7 +37,7 @@ def test_names_the_kind_and_the_line_in_stocks_words(extension, case):
     error = diagnosed(case.run)
     assert error.kind == case.kind
     assert f"{siblings.__file__}:{case.culprit}\n" in str(error)
-    assert len(str(error).splitlines()) <= 16
+    assert len(str(error).splitlines()) <= 20
     if case.stock:
         with pytest.raises(RuntimeError, match=case.stock) as stock:
             case.run()
@@ -43,14 +47,69 @@ def test_names_the_kind_and_the_line_in_stocks_words(extension, case):
     assert (type(copy), str(copy), copy.kind) == (type(error), str(error), error.kind)
 
 
+def cure_of(case):
+    return " ".join(str(diagnosed(case.run)).partition("Cure:")[2].split())
+
+
 @each_case
 def test_every_cure_in_the_message_works(extension, case):
-    advice = " ".join(str(diagnosed(case.run)).partition("Cure:")[2].split())
-    meant = case.run(case.cures[0])
+    """The first cure, with every saved tensor copied, gives the gradients that were meant."""
+    text = cure_of(case)
+    assert [words for words in case.misfits if words in text] == []
+    with (
+        copy_all()
+        if case.kind not in ("recomputation", "hooked_output")
+        else contextlib.nullcontext()
+    ):
+        meant = case.run(case.cures[0])
     for cure in case.cures:
-        assert cure in advice
+        assert cure in text
         got = protect(case.run)() if cure == PROTECT else diagnose(case.run)(cure)
         torch.testing.assert_close(got, meant)
+
+
+def test_every_cure_text_is_applied_to_two_programs():
+    cures = [cure_of(case) for case in CASES.values()]
+    for name, text in vars(advice).items():
+        if name.isupper() and name not in ("PARAMETER", "_RERUN"):  # These only wrap others.
+            words = max(re.split(r"{\w+}", text), key=len).strip()
+            assert sum(words in cure for cure in cures) >= 2, name
+
+
+def test_out_of_place_comes_with_its_effect_on_an_alias():
+    assert "changes the forward" in cure_of(CASES["another_name_reads_the_sum"])
+
+
+def test_one_write_is_one_fault(extension, capsys):
+    with diagnose(keep_going=True) as guard:
+        CASES["weights_restored_after_each_task"].run()
+        hidden = torch.ones(2, requires_grad=True).relu()
+        (hidden.sin() + hidden.add_(1)).sum().backward()
+    assert [fault.kind for fault in guard.faults] == ["parameter", "shared_input"]
+
+
+@pytest.mark.parametrize("how", ["backward", "grad"])
+def test_hook_may_write_a_gradient_of_its_own(extension, how):
+    x = torch.zeros(4, requires_grad=True)
+    with diagnose():
+        hidden = x * 2
+        hidden.register_hook(lambda grad: grad.mul_(3))
+        loss = hidden.sin().sum()
+        grads = (
+            torch.autograd.grad(loss, [x, hidden]) if how == "grad" else [loss.backward() or x.grad]
+        )
+    assert grads[0].tolist() == [6] * 4
+
+
+def test_last_op_may_read_what_differs_by_design(extension):
+    x, norm = torch.randn(4, 3, requires_grad=True), nn.BatchNorm1d(3)
+    rows = torch.arange(4)[:, None].expand(4, 3)
+    for block in (norm, lambda x: torch.empty(4, 3).scatter(0, rows, x), nn.RReLU(inplace=True)):
+        with diagnose():
+            sum(
+                checkpoint(lambda x, f=block: f(x * 2), x, use_reentrant=False) for _ in range(2)
+            ).sum().backward()
+    assert x.grad.isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,10 @@ def test_report_names_the_loss_groups_layers_and_gives_code_that_works(
     out, progress = capsys.readouterr()
     assert "measuring checkpointing" in progress and "fuse()" not in report.peak
     assert report.recommended == "checkpointing + recompute()"
-    assert "Use checkpointing + recompute(), which" in out and "layers.* (TransformerEncoderLayer)" in out
+    assert (
+        "Use checkpointing + recompute(), which" in out
+        and "layers.* (TransformerEncoderLayer)" in out
+    )
     loss = re.search(r"^the loss +(\S+)", out, re.MULTILINE)
     assert float(loss[1]) == pytest.approx(3 * 512 * 1500 * 4e-6, abs=0.1)
     assert not any("forward" in vars(layer) for layer in model.modules())

@@ -4,7 +4,6 @@ It sees what no engine can: an op that stock refuses before it runs, where a ten
 and each call of backward.
 """
 
-import collections
 import contextlib
 import re
 from collections.abc import Callable, Iterator
@@ -19,15 +18,16 @@ from ..._autograd.tensors import storage_of, tensors_in
 from ..._saved import sites
 from ..._saved.engine import Engine
 from ..._torch import hooks
-from . import node_lines
+from . import history, node_lines
+from .history import BACKWARDS
 
-BACKWARDS = Tensor.backward, torch.autograd.backward, torch.autograd.grad
 _ACCESSORS = "__get__", "__set__"
 
 
 class Event(NamedTuple):
     site: int = -1
     tick: int = 0
+    is_partial: bool = False  # Whether it went through an index or a view.
 
 
 def _memory_of(tensor: Tensor) -> Any:
@@ -51,7 +51,6 @@ class Notes:
 # They are the process's, since a guard may be made anew for each step.
 writes = Notes()  # The latest, as an Event.
 made_in_inference = Notes()  # A site.
-backwards: collections.deque[int] = collections.deque(maxlen=8)  # When the latest began.
 
 
 class Call(NamedTuple):
@@ -60,6 +59,7 @@ class Call(NamedTuple):
     inputs: list[Tensor]  # The tensors among those.
     written: list[Tensor]
     result: Any
+    options: dict[str, Any]
 
 
 class Observer(Protocol):
@@ -67,6 +67,12 @@ class Observer(Protocol):
 
     def on_result(self, call: Call) -> None:
         """A call has returned."""
+
+    def on_interruption(self, call: Call) -> None:
+        """An exception has ended a call, as it does the last of a checkpoint's recomputation."""
+
+    def watched_hook(self, tensor: Tensor, hook: Callable[..., Any]) -> Callable[..., Any]:
+        """What to register on a tensor in the place of this hook."""
 
     def explained(self, error: RuntimeError, func: Any, inputs: list[Tensor]) -> Exception | None:
         """What to raise in the place of a call's error."""
@@ -91,32 +97,45 @@ class Calls(internals.PassiveMode):
         if internals.in_tracing_mode() or internals.is_transforming():
             return func(*args, **kwargs)
         observer, inputs = self._observer, list(tensors_in((*args, *kwargs.values())))
+        began, result = observer.engine.now(), None
         with internals.without_torch_function():
-            versions = list(map(_version, inputs))
-        began = observer.engine.now()
+            versions, made = list(map(_version, inputs)), history.note_inputs(inputs, began)
+            if func is Tensor.register_hook and len(args) == 2:
+                args = args[0], observer.watched_hook(*args)
         node_lines.note(observer.engine.now)
+
+        def ended() -> Call:
+            """An op that fails may have written first."""
+            written = [t for t, was in zip(inputs, versions, strict=True) if _version(t) != was]
+            for tensor in written if func not in BACKWARDS else ():
+                is_partial = (
+                    func is Tensor.__setitem__ or tensor.numel() < internals.base_of(tensor).numel()
+                )
+                writes.set(tensor, Event(sites.here(), began, is_partial))
+            return Call(func, (*args, *kwargs.values()), inputs, written, result, kwargs)
+
         try:
             result = func(*args, **kwargs)
-        except RuntimeError as error:
+        except Exception as error:
             with internals.without_torch_function():
-                explained = observer.explained(error, func, inputs)
+                observer.on_interruption(ended())
+                is_stocks = isinstance(error, RuntimeError)
+                explained = observer.explained(error, func, inputs) if is_stocks else None  # type: ignore[arg-type]
             if explained is None:
                 raise
             raise explained from error
         finally:
             if func in BACKWARDS and internals.running_backward() < 0:
-                backwards.append(began)
+                history.note_backward(func, kwargs, began, result)
         with internals.without_torch_function():
             node_lines.note(observer.engine.now)
-            written = [
-                t for t, version in zip(inputs, versions, strict=True) if _version(t) != version
-            ]
-            for tensor in written if func not in BACKWARDS else ():
-                writes.set(tensor, Event(sites.here(), began))
+            call = ended()
+            if func not in BACKWARDS:
+                history.note_results(inputs, [*tensors_in(result), *call.written], made, func)
             for tensor in tensors_in(result) if torch.is_inference_mode_enabled() else ():
                 if tensor.is_inference() and made_in_inference.get(tensor) is None:
                     made_in_inference.set(tensor, sites.here())
-            observer.on_result(Call(func, (*args, *kwargs.values()), inputs, written, result))
+            observer.on_result(call)
         return result
 
     def install(self) -> None:

@@ -10,18 +10,20 @@ from typing import Any
 from ... import _torch as internals
 from ..._autograd.graph import engine_call, inputs_of, leaf_of, walk
 from ..._autograd.tensors import storage_of
-from . import node_lines
+from ..._saved import sites
+from .. import advice
+from ..errors import place, quote
+from . import history, node_lines
 from .node_lines import Entry
+
+
+def leaves_of(node: Any) -> list[Any]:
+    return [leaf for leaf in map(leaf_of, inputs_of(node)) if leaf is not None]
 
 
 def reads(storage: int | None) -> Callable[[Any], bool]:
     """A test of whether a node takes the weight with this storage, or with None any weight."""
-
-    def test(node: Any) -> bool:
-        leaves = [leaf for leaf in map(leaf_of, inputs_of(node)) if leaf is not None]
-        return any(storage in (None, storage_of(leaf)) for leaf in leaves)
-
-    return test
+    return lambda node: any(storage in (None, storage_of(leaf)) for leaf in leaves_of(node))
 
 
 def find(
@@ -30,32 +32,46 @@ def find(
     boundary: int | None,
     is_forward: Callable[[Any], bool],
     is_at_fault: Callable[[Any], bool],
-) -> int | None:
-    """The site that made the tensor that was carried past a step, or None if none was.
+) -> Any:
+    """The node of the tensor that was carried past a step, or None if none was.
 
-    boundary is the first node after that step. With no entries the site is -1, for unknown.
+    boundary is the first node after that step.
     """
     if boundary is None:
         return None
     fresh = [internals.sequence_number(n) for n in walk(roots, set(), boundary) if is_forward(n)]
     if not fresh:
         return None
-    # What was made between the step and the new forward is carried as well.
-    start = node_lines.start_of_line(entries, min(fresh), boundary) if entries else boundary
+    start = boundary
+    if entries:  # What was made between the step and the new forward is carried as well.
+        oldest = min(map(internals.sequence_number, walk(roots, set())))
+        start = node_lines.start_of_line(entries, min(fresh), boundary)
+        start = min(start, node_lines.first_repeat(entries, oldest, boundary) or start)
     taken = {source for node in walk(roots, set(), start) for source in inputs_of(node)}
     old = [
         node for node in taken if leaf_of(node) is None and internals.sequence_number(node) < start
     ]
     seen: set[Any] = set()
-    for node in sorted(old, key=internals.sequence_number, reverse=True):
-        if any(map(is_at_fault, walk([node], seen))):
-            return node_lines.site_of(node_lines.entry_of(entries, internals.sequence_number(node)))
-    return None
+    old.sort(key=internals.sequence_number, reverse=True)
+    return next((node for node in old if any(map(is_at_fault, walk([node], seen)))), None)
 
 
-def over_a_step(storage: int, boundary: int | None, entries: Sequence[Entry] = ()) -> int | None:
+def over_a_step(storage: int, boundary: int | None, entries: Sequence[Entry] = ()) -> Any:
     """The same in the running backward, for a weight that the step has changed."""
     if (call := engine_call()) is None:
         return None
     roots, _ = internals.backward_arguments(call)
     return find(roots, entries, boundary, reads(storage), reads(storage))
+
+
+def account(node: Any, entries: Sequence[Entry], is_retained: bool) -> tuple[int, list[str], str]:
+    """The site that made a carried tensor, the facts about it, and its cure."""
+    number = internals.sequence_number(node)
+    made = node_lines.site_of(node_lines.entry_of(entries, number))
+    name, used = history.uses.get(number, history.Use(None, -1))
+    where = f", as in {name} = {name}.detach()" if name else ""
+    if used >= 0:
+        where += f"{',' * bool(name)} before the next one reads it at {place(sites.site(used))}"
+    cure = advice.CARRIED.format(tensor=f"`{name}`" if name else "That tensor", where=where)
+    facts = quote("Carried over from an earlier step by the tensor made at", made)
+    return made, facts, advice.joined(cure, is_retained and advice.DROP_RETAIN_GRAPH)

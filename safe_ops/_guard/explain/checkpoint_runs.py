@@ -2,17 +2,19 @@
 
 import dataclasses
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ... import _torch as internals
 from ..._autograd.graph import engine_call
 from ..._autograd.tensors import storage_of, tensors_in
 from ..._saved import sites
 from ..._saved.records import can_compare
-from ..errors import InplaceError, quote
+from .. import advice
+from ..errors import MISSED, InplaceError, quote
 from . import calls, stock_errors
 
 _MOST_STEPS = 20_000
@@ -21,6 +23,23 @@ _SILENT = (
     "state has been rebound, or modified by an inplace operation. Backward recomputes a "
     "checkpoint, and it has read the new values."
 )
+_UNDRAWN = "backward recomputes a checkpoint, and gets other noise than the forward had."
+_UNFILLED = (
+    torch.empty,
+    torch.empty_like,
+    torch.empty_strided,
+    Tensor.new_empty,
+    Tensor.new_empty_strided,
+)
+# These update their running statistics in each run, and do not read them back.
+_NORMS = F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm
+_RRELUS = F.rrelu, torch.rrelu  # In place it saves its result, and so is stopped only after.
+_unfilled = calls.Notes()
+
+
+class Write(NamedTuple):
+    site: int = -1
+    is_own: bool = False  # Whether the checkpointed function made it, in its first run.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +49,7 @@ class Step:
     shape: torch.Size
     digest: Tensor
     tolerance: float
-    written: int  # The site of a write to an input that came after the first run, or -1.
+    written: Write  # To state that it comes from.
     inputs: Tensor  # Their digests, where the two runs may round differently.
     constants: list[Any]
 
@@ -82,39 +101,75 @@ def _is_rounding(step: Step, firsts: list[Step]) -> bool:
 class CheckpointRun:
     """A digest of each result in one run of a checkpointed function."""
 
-    def __init__(self, since: float = float("inf"), changes_kernels: bool = False) -> None:
-        """changes_kernels says that the two runs may round differently."""
+    def __init__(self, first: "CheckpointRun | None" = None) -> None:
+        """A second run is given the first."""
         self.steps: list[Step] = []
-        self.ended, self._since, self.changes_kernels = 0, since, changes_kernels
+        self.first, self.ended, self.site = first, 0, sites.here()
+        # A reentrant checkpoint first runs with gradients off, and some ops then round otherwise.
+        self.changes_kernels: bool = first.changes_kernels if first else not torch.is_grad_enabled()
+        self.caches_casts = torch.is_autocast_cache_enabled() and any(
+            map(torch.is_autocast_enabled, ("cpu", "cuda"))
+        )
+        self.undrawn = -1  # The site of an RReLU that was stopped before it drew its noise.
+        self.writes = (
+            calls.Notes()
+        )  # A first run's own. For a second, those that a result comes from.
 
-    def _written_input(self, inputs: list[Tensor]) -> int:
-        events = (calls.writes.get(t, calls.Event()) for t in inputs)
-        later = (e.site for e in events if self._since < e.tick)
-        return next((site for site in later if not sites.site(site).is_in_backward), -1)
+    def _written(self, inputs: list[Tensor]) -> Write:
+        for tensor in inputs if self.first else ():
+            event, first = calls.writes.get(tensor, calls.Event()), self.first or self
+            if first.ended < event.tick and not sites.site(event.site).is_in_backward:
+                return Write(event.site)
+            if found := first.writes.get(tensor) or self.writes.get(tensor):
+                return found
+        return Write()
 
-    def add(self, call: calls.Call, only_recorded: bool) -> None:
-        for place, tensor in enumerate(tensors_in(call.result)):
-            if not (_is_comparable(tensor) and tensor.is_floating_point()):
-                continue
-            # What needs no gradient may be memory that nothing has filled yet.
-            if len(self.steps) >= _MOST_STEPS or (only_recorded and not tensor.requires_grad):
-                continue
-            # A GPU's kernels may add in another order each time.
-            tolerance = 1e-6 if tensor.is_cpu else 3e-2 if tensor.itemsize < 4 else 1e-3
-            read = filter(_is_comparable, call.inputs if self.changes_kernels else ())
-            with (
-                internals.outside_dispatch_modes(tensor),
-                torch.autocast(tensor.device.type, enabled=False),
+    def _add_step(self, call: calls.Call, place: int, tensor: Tensor, written: Write) -> None:
+        if len(self.steps) >= _MOST_STEPS or not _is_comparable(tensor):
+            return
+        # A GPU's kernels may add in another order each time.
+        tolerance = 1e-6 if tensor.is_cpu else 3e-2 if tensor.itemsize < 4 else 1e-3
+        read = filter(_is_comparable, call.inputs if self.changes_kernels else ())
+        with (
+            internals.outside_dispatch_modes(tensor),
+            torch.autocast(tensor.device.type, enabled=False),
+        ):
+            digest = _digest(tensor)
+            inputs = torch.stack([digest * 0, *(_digest(t).to(digest) for t in read)])
+        constants = [value for value in call.arguments if type(value) in (int, float, bool, str)]
+        key = call.func, place, _caller()
+        self.steps.append(
+            Step(key, sites.here(), tensor.shape, digest, tolerance, written, inputs, constants)
+        )
+
+    def add_inputs(self, call: calls.Call) -> None:
+        """A second run stops inside its last op, which is therefore compared by its constants."""
+        for place, tensor in enumerate(call.inputs if call.func not in _NORMS else ()):
+            is_constant = not tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter)
+            if is_constant and not (
+                _unfilled.get(tensor) or any(tensor is t for t in call.written)
             ):
-                digest = _digest(tensor)
-                inputs = torch.stack([digest * 0, *(_digest(t).to(digest) for t in read)])
-            constants = [
-                value for value in call.arguments if type(value) in (int, float, bool, str)
-            ]
-            key, written = (call.func, place, _caller()), self._written_input(call.inputs)
-            self.steps.append(
-                Step(key, sites.here(), tensor.shape, digest, tolerance, written, inputs, constants)
-            )
+                self._add_step(call, -1 - place, tensor, self._written([tensor]))
+        if (
+            self.first
+            and call.func in _RRELUS
+            and not call.written
+            and call.options.get("training", any(a is True for a in call.arguments))
+        ):
+            self.undrawn = sites.here()
+
+    def add(self, call: calls.Call) -> None:
+        results, written = list(tensors_in(call.result)), self._written(call.inputs)
+        for tensor in call.written if not self.first else results if written.site >= 0 else ():
+            self.writes.set(tensor, written if self.first else Write(sites.here(), True))
+        for place, tensor in enumerate(results):
+            if call.func in _UNFILLED:
+                _unfilled.set(tensor, True)
+            # What needs no gradient may be memory that nothing has filled yet.
+            if tensor.is_floating_point() and (tensor.requires_grad or not self.first):
+                self._add_step(call, place, tensor, written)
+        if not self.first and any(t.requires_grad for t in (*results, *call.written)):
+            self.add_inputs(call)
 
     def first_difference(self, again: "CheckpointRun") -> tuple[Step, bool] | None:
         """The first step of another run that this one has no match for, and whether by shape."""
@@ -126,9 +181,8 @@ class CheckpointRun:
             for key, by_shape in known.items()
             for shape, steps in by_shape.items()
         }
-        written, has_drifted = -1, False  # After rounding has shown, only shapes are compared.
+        has_drifted = False  # After rounding has shown, only shapes are compared.
         for step in again.steps:
-            written = step.written if step.written >= 0 else written
             if step.key not in known:
                 continue
             table = digests.get((step.key, step.shape))
@@ -139,19 +193,38 @@ class CheckpointRun:
                     step, known[step.key][step.shape]
                 ):
                     continue
-            return dataclasses.replace(step, written=written), table is None
+            return step, table is None
         return None
 
-    @staticmethod
-    def error(step: Step, is_by_shape: bool, cause: RuntimeError | None) -> InplaceError:
-        words = stock_errors.headline(cause) if cause else _SILENT
-        facts = quote("What it reads was overwritten at", step.written) if step.written >= 0 else []
-        facts += quote(f"The first result that differs{' in shape' * is_by_shape} is at", step.site)
+    def error(
+        self,
+        again: "CheckpointRun | None",
+        found: tuple[Step, bool] | None,
+        cause: RuntimeError | None,
+    ) -> InplaceError:
+        """Of this first run. The cause is stock's own error, if it has noticed."""
+        facts, cure, site = list[str](), advice.UNKNOWN_STATE, self.site
+        if found:
+            (step, is_by_shape), written = found, found[0].written
+            if written.site >= 0:
+                facts, site = quote("What it reads was overwritten at", written.site), written.site
+                cure = advice.OWN_STATE if written.is_own else advice.WRITTEN_STATE
+            elif is_by_shape and step.key[0] in (torch.cat, torch.concat):
+                cure = advice.OWN_STATE  # It has grown by what the first run appended.
+            facts += quote(f"The runs first differ{' in shape' * is_by_shape} at", step.site)
+        elif again and again.undrawn >= 0:
+            facts, cure, site = (
+                quote("The last op is at", again.undrawn),
+                advice.EARLY_STOP,
+                again.undrawn,
+            )
+        elif self.caches_casts:
+            cure = advice.joined(advice.AUTOCAST_CACHE, "Otherwise:", cure)
+        facts += quote("The checkpoint was called at", self.site)
         if call := engine_call():
             facts += quote("Recomputed by the backward at", sites.here(call))[:1]
-        if cause is None:
-            facts.append("  Stock PyTorch misses this, and gives a wrong gradient.")
-        site = step.written if step.written >= 0 else step.site
+        words = stock_errors.headline(cause) if cause else _SILENT if found else _UNDRAWN
+        facts += [MISSED] * (cause is None)
         return stock_errors.build(
-            words, "recomputation", facts, site, stock=type(cause or RuntimeError())
+            words, "recomputation", facts, cure, site, stock=type(cause or RuntimeError())
         )

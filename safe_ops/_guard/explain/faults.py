@@ -20,7 +20,7 @@ class Faults:
         self.listener: Callable[[str, InplaceError], None] | None = None  # Hears each count.
 
     def add(self, error: InplaceError) -> None:
-        key = f"{error.kind} {error.fault_line}"
+        key = error.fault_line or error.kind  # One write may show as faults of several kinds.
         fault = self._found.setdefault(key, _Fault(error))
         backward = internals.running_backward()
         is_counted = fault.count and (fault.error is error or fault.backward == backward >= 0)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ... import _torch as internals
 from ..._autograd.graph import frames
 from ..._autograd.tensors import storage_of
+from .variables import name_of
 
 
 class Names(NamedTuple):
@@ -32,6 +33,17 @@ def _path(root: nn.Module, layer: nn.Module) -> str | None:
     return _paths[root].get(id(layer))
 
 
+_labels: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+
+
+def _label(model: nn.Module) -> str:
+    """The user's variable tells two models of one class apart."""
+    if model not in _labels:
+        name, kind = name_of(model), type(model).__name__
+        _labels[model] = f"{name} ({kind})" if name else kind
+    return _labels[model]
+
+
 class Callers:
     """The modules that are running now."""
 
@@ -41,13 +53,22 @@ class Callers:
         self.inputs = {storage_of(call["args"][0]) for call in calls if call.get("args")}
         roots = [call["self"] for call in reversed(calls)]
         self._roots = list(map(weakref.ref, roots))
-        # A module may call one that is not its child.
-        paths = (_path(root, roots[-1]) for root in roots)
-        self._module = next((path for path in paths if path is not None), None)
-        self._class = type(roots[-1]).__name__ if roots else ""
+        self._module, self._layer = None, ""
+        # A module may call one that is not its child. That takes its caller's name.
+        for place, layer in reversed(list(enumerate(roots))):
+            owners = [root for root in roots[: max(place, 1)] if _path(root, layer) is not None]
+            if owners:
+                self._module = _path(owners[0], layer)
+                model = _label(owners[0])
+                self._layer = (
+                    f"{self._module} ({type(layer).__name__}) of {model}" if self._module else model
+                )
+                if layer is not roots[-1]:
+                    self._layer = f"{type(roots[-1]).__name__}, called by {self._layer}"
+                break
 
     def names(self, saved: Tensor | None) -> Names:
-        layer = f"{self._module} ({self._class})" if self._module else self._class
+        layer = self._layer
         roots = [root for reference in self._roots if (root := reference()) is not None]
         for root in roots if saved is not None and storage_of(saved) else ():
             for name, tensor in (*root.named_parameters(), *root.named_buffers()):

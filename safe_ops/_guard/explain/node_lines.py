@@ -68,3 +68,9 @@ def first_node_after(entries: Sequence[Entry], tick: int) -> int | None:
             break
         later = entry.first
     return later
+
+
+def first_repeat(entries: Sequence[Entry], oldest: int, boundary: int) -> int | None:
+    """The first node from the boundary on whose line had also run before: a loop has come round."""
+    before = {entry.site for entry in entries if oldest < entry.end <= boundary}
+    return next((e.first for e in entries if e.first >= boundary and e.site in before), None)

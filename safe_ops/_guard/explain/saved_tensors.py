@@ -3,6 +3,7 @@
 import re
 import weakref
 
+import torch
 from torch import Tensor
 
 from ... import _torch as internals
@@ -11,9 +12,9 @@ from ..._autograd.tensors import storage_of
 from ..._saved import callers, records, sites
 from ..._saved.engine import WriteLog
 from ..._saved.records import Culprit, Record
-from .. import errors
+from .. import advice, errors
 from ..errors import InplaceError, quote
-from . import calls, carried, node_lines
+from . import calls, carried, history, node_lines
 from .names import Callers
 
 _ACTIVATIONS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh")
@@ -29,6 +30,7 @@ class SavedTensor:
         self.saved_site, self.is_spared = sites.here(), False
         self.leaf = weakref.ref(tensor) if internals.base_of(tensor).is_leaf else None
         self.callers = Callers()
+        self.first_backward: int | None = None  # The first that has unpacked it.
         self.whole = None if record.storage else weakref.ref(tensor)  # It is sparse, say.
         self.is_data = not record.requires_grad and (
             not (tensor.is_floating_point() or tensor.is_complex())
@@ -38,7 +40,7 @@ class SavedTensor:
     def culprit(self) -> Culprit:
         found = self._first_write(self.record)
         if found.site < 0 and self.whole and (tensor := self.whole()) is not None:
-            site, tick = calls.writes.get(tensor, calls.Event())
+            site, tick, _ = calls.writes.get(tensor, calls.Event())
             return Culprit(site, tick, True) if tick > self.record.saved_at else found
         return found
 
@@ -75,7 +77,40 @@ class SavedTensor:
             return "activation_output" if saver in _ACTIVATIONS else "producer_output"
         return "shared_input" if self.record.requires_grad or self.is_data else "buffer"
 
-    def error(self, attribute: str | None = None) -> InplaceError:
+    def _of_a_weight(self, written: int) -> tuple[str, list[str], str]:
+        """The kind, more facts and the cure, given the time of the write."""
+        entries, earlier = node_lines.entries(), history.since(self.record.saved_at)
+        boundary = node_lines.first_node_after(entries, written)
+        node = carried.over_a_step(self.record.storage, boundary, entries)
+        is_finished = self.first_backward not in (None, internals.running_backward())
+        if node is not None and is_finished:
+            is_retained = any(backward.retains_graph for backward in earlier)
+            return "carried_graph", *carried.account(node, entries, is_retained)[1:]
+        if node is None and earlier and earlier[0].tick < written:
+            return (
+                "parameter",
+                quote("Another loss had its backward at", earlier[0].site)[:1],
+                advice.TWO_LOSSES,
+            )
+        return "parameter", [], advice.WRITTEN_TOO_SOON
+
+    def _cure(self, kind: str, is_recomputed: bool) -> str:
+        """protect() has no copy for a checkpoint to read, and none with a history."""
+        can_protect = not is_recomputed and self.record.loss() is None
+        if kind == "activation_output":
+            return advice.ACTIVATION
+        if kind == "backward_write":
+            return advice.BACKWARD_WRITE
+        if kind == "ctx_attribute":
+            first, can_protect = advice.CTX_ATTRIBUTE, can_protect and not torch.is_grad_enabled()
+        else:
+            first = advice.CLONE_OUTPUT if kind == "producer_output" else advice.READ_CLONE
+        live = self.live()
+        is_partial = live is not None and calls.writes.get(live, calls.Event()).is_partial
+        second = advice.IN_PIECES if is_partial else kind != "buffer" and advice.OUT_OF_PLACE
+        return advice.joined(first, second, can_protect and advice.PROTECT)
+
+    def error(self, attribute: str | None = None, is_recomputed: bool = False) -> InplaceError:
         """The tensor was saved by the running node, or kept under this name in its ctx."""
         record, culprit = self.record, self.culprit()
         names, is_unseen = self.callers.names(self.live()), not record.version_moved()
@@ -84,7 +119,8 @@ class SavedTensor:
             self.kind(saver, is_output, culprit.site),
             f" in {names.layer}" * bool(names.layer),
         )
-        saved = f"Saved by {saver}{layer}, as its {'output' if is_output else 'input'}, at"
+        role = "output" if is_output else "weight" if kind == "parameter" else "input"
+        saved = f"Saved by {saver}{layer}, as its {role}, at"
         if attribute:
             kind, saved = "ctx_attribute", f"Kept by {saver}{layer}, as ctx.{attribute}, at"
         # A write that neither a schema nor the version shows has bypassed torch.
@@ -96,20 +132,19 @@ class SavedTensor:
             facts = quote("Overwritten outside PyTorch, through memory handed out at", culprit.site)
         else:
             facts = ["  Overwritten outside PyTorch's ops, this thread or the diagnose() block"]
-        call, made = engine_call(), None
+        call = engine_call()
         if kind == "parameter":
-            entries = node_lines.entries()
-            boundary = node_lines.first_node_after(entries, culprit.tick)
-            made = carried.over_a_step(record.storage, boundary, entries)
-            if made is not None:
-                kind, facts = "carried_graph", [*quote(errors.CARRIED, made), *facts]
+            kind, more, cure = self._of_a_weight(culprit.tick)
+            facts = [*more, *facts]
+        else:
+            cure = self._cure(kind, is_recomputed)
         facts += quote(saved, self.saved_site)
         if call:
             facts += quote("Needed by the backward at", sites.here(call))[:1]
         facts.append(errors.describe(names.tensor, names.shape or record.shape))
         if is_unseen or attribute:
-            facts.append("  Stock PyTorch misses this write, and gives a wrong gradient.")
-        message = errors.compose(f"{errors.STOCKS_WORDS}.", facts, kind)
+            facts.append(errors.MISSED)
+        message = errors.compose(f"{errors.STOCKS_WORDS}.", facts, kind, cure)
         error = InplaceError(
             message,
             written_at,
@@ -117,9 +152,7 @@ class SavedTensor:
             kind,
             name=names.tensor,
             module=names.module,
-            fault_line=errors.first_known(
-                -1 if made is None else made, culprit.site, self.saved_site
-            ),
+            fault_line=errors.first_known(culprit.site, self.saved_site),
         )
         if not (is_unseen or attribute):  # Hooks switch stock's own check off.
             error.__cause__ = RuntimeError(errors.STOCKS_WORDS)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ... import _torch as internals
 from ..._saved import sites
-from .. import errors
+from .. import advice, errors
 from ..errors import InplaceError, quote
-from . import calls, carried, node_lines
+from . import calls, second_backward
 from .names import Callers
 
 _KINDS = {
@@ -21,7 +21,10 @@ _KINDS = {
     "A view was created in": "forbidden_view",
     " is a view and i": "forbidden_view",
     "torch.utils.checkpoint: ": "recomputation",
+    "not found in storage": "recomputation",  # Selective checkpointing's.
 }
+_OVERLAP = "more than one element of the written-to tensor"
+_FREED = "storage of size 0", "its data is not allocated"
 hooked = calls.Notes()  # True for what a module with backward hooks has been given, or returned.
 
 
@@ -40,11 +43,11 @@ def build(
     words: str,
     kind: str,
     facts: list[str],
+    cure: str,
     written: int = -1,
     *,
     also: Sequence[int] = (),
     tensor: Tensor | None = None,
-    cure: str | None = None,
     stock: Any = RuntimeError,
 ) -> InplaceError:
     """also has the other sites that the facts name, in case the write's is not known."""
@@ -67,26 +70,39 @@ def build(
 
 
 def explain(
-    error: RuntimeError, site: int, inputs: list[Tensor], is_backward: bool
+    error: RuntimeError, site: int, inputs: list[Tensor], is_backward: bool, lost_hook: int
 ) -> InplaceError | None:
-    """For the error of a call at this site. Its inputs are not always known."""
+    """For the error of a call at this site. Its inputs are not always known.
+
+    lost_hook is the site of the latest write that has dropped a hook, or -1.
+    """
     kind, words = kind_of(error), headline(error)
     if kind == "carried_graph":
-        return _second_backward(words, site, inputs if is_backward else [])
+        facts, cure, at_fault = second_backward.explain(site, inputs if is_backward else [])
+        return build(words, kind, facts, cure, at_fault, also=[site])
     if kind == "inference_tensor":
         return _inference(words, site, inputs)
     if kind == "leaf":
         leaf = next((t for t in inputs if t.requires_grad and internals.base_of(t).is_leaf), None)
-        return build(words, kind, quote("Written at", site), site, tensor=leaf)
+        return build(words, kind, quote("Written at", site), advice.LEAF, site, tensor=leaf)
     if kind == "forbidden_view":
         return _view(str(error), words, site, inputs)
-    if kind == "recomputation":
+    if is_backward and _OVERLAP in str(error):
+        written = sites.raised_at(error.__traceback__)
+        return build(
+            words, "backward_write", quote("Written at", written), advice.BACKWARD_WRITE, written
+        )
+    if is_backward and lost_hook >= 0 and any(phrase in str(error) for phrase in _FREED):
+        facts = [
+            *quote("A view with a hook was written at", lost_hook),
+            *quote("Its weights were missed by the backward at", site)[:1],
+        ]
         return build(
             words,
-            kind,
-            quote("Recomputed by the backward at", site),
-            also=[site],
-            stock=type(error),
+            "hooked_output",
+            facts,
+            advice.joined(advice.LOST_HOOK, advice.OUT_OF_PLACE),
+            lost_hook,
         )
     return None
 
@@ -101,36 +117,23 @@ def _view(message: str, words: str, site: int, inputs: list[Tensor]) -> InplaceE
             *quote("Written at", written),
             *quote("A view of that memory is then used at", site),
         ]
-    cure = errors.NO_GRAD_VIEW_CURE if message.startswith("A view was created in") else None
-    kind = "hooked_output" if is_hooked and not cure else "forbidden_view"
-    return build(words, kind, facts, written, also=[site], tensor=view, cure=cure)
+    if message.startswith("A view was created in"):
+        kind, cure = "forbidden_view", advice.NO_GRAD_VIEW
+    else:  # protect() gives no copy in the place of a weight.
+        is_leaf = view is not None and internals.base_of(view).is_leaf
+        kind, first = (
+            ("hooked_output", advice.HOOKED) if is_hooked else ("forbidden_view", advice.VIEW)
+        )
+        cure = advice.joined(
+            first, not is_leaf and advice.OUT_OF_PLACE, not is_leaf and advice.PROTECT
+        )
+    return build(words, kind, facts, cure, written, also=[site], tensor=view)
 
 
 def _inference(words: str, site: int, inputs: list[Tensor]) -> InplaceError:
     tensor = next((t for t in inputs if t.is_inference()), None)
     made = -1 if tensor is None else calls.made_in_inference.get(tensor, -1)
     facts = [*quote("Made in inference mode at", made), *quote("Used in training at", site)]
-    return build(words, "inference_tensor", facts, made, also=[site], tensor=tensor)
-
-
-def _second_backward(words: str, site: int, inputs: list[Tensor]) -> InplaceError:
-    roots: list[Any] = [tensor.grad_fn for tensor in inputs if tensor.grad_fn]
-    facts, entries = quote("Reached again by the backward at", site), node_lines.entries()
-    for tick in reversed(calls.backwards):
-        boundary = node_lines.first_node_after(entries, tick)
-        made = carried.find(roots, entries, boundary, carried.reads(None), internals.was_freed)
-        if made is not None:
-            return build(
-                words, "carried_graph", [*quote(errors.CARRIED, made), *facts], made, also=[site]
-            )
-    made = -1
-    if roots:
-        made = node_lines.site_of(node_lines.entry_of(entries, internals.sequence_number(roots[0])))
-        facts = [*quote("The loss was made at", made), *facts]
     return build(
-        words,
-        "carried_graph",
-        facts,
-        also=[made, site],
-        cure=errors.SHARED_FORWARD_CURE if roots else None,
+        words, "inference_tensor", facts, advice.INFERENCE, made, also=[site], tensor=tensor
     )

@@ -1,0 +1,64 @@
+"""Why a backward has reached a graph that an earlier one has freed."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ... import _torch as internals
+from ..._autograd.graph import walk
+from ..._saved import sites
+from .. import advice
+from ..errors import quote
+from . import calls, carried, history, node_lines
+
+
+class Account(NamedTuple):
+    facts: list[str]
+    cure: str
+    site: int  # The line at fault.
+
+
+def _is_stale(freed: list[Any], tick: int) -> bool:
+    """Whether a weight of the freed part has changed since. Keeping that graph would not help."""
+    leaves = (leaf for node in walk(freed, set()) for leaf in carried.leaves_of(node))
+    return any(calls.writes.get(leaf, calls.Event()).tick > tick for leaf in leaves)
+
+
+def explain(site: int, losses: list[Tensor]) -> Account:
+    roots: list[Any] = [tensor.grad_fn for tensor in losses if tensor.grad_fn]
+    facts, entries = quote("Reached again by the backward at", site), node_lines.entries()
+    # This backward has freed the newer nodes itself.
+    newest = history.backwards and node_lines.first_node_after(entries, history.backwards[-1].tick)
+    older = (
+        node
+        for node in walk(roots, set())
+        if not newest or internals.sequence_number(node) < newest
+    )
+    freed = [node for node in older if internals.was_freed(node)]
+    born = freed and node_lines.entry_of(entries, min(map(internals.sequence_number, freed)))
+    earlier = [b for b in history.since(born.tick if born else 0) if not b.retains_graph]
+    if not roots or not earlier:
+        carrying = advice.CARRIED.format(tensor="Otherwise a tensor", where="")
+        return Account(
+            facts, f"We cannot tell which backward. {advice.SHARED_FORWARD} {carrying}", -1
+        )
+    if (derivative := history.derivative_in(losses)) in earlier and derivative:
+        facts = [*quote("Freed by the call at", derivative.site), *facts]
+        return Account(facts, advice.DERIVATIVE, derivative.site)
+
+    is_loop = any(sites.site(b.site)[:2] == sites.site(site)[:2] for b in earlier)
+    is_stale = _is_stale(freed, earlier[0].tick)
+    for backward in reversed(earlier) if is_loop or is_stale else ():
+        boundary = node_lines.first_node_after(entries, backward.tick)
+        # A frozen model has no weight by which its new forward could be known.
+        for is_forward in (carried.reads(None), lambda _: is_loop and is_stale):
+            if node := carried.find(roots, entries, boundary, is_forward, internals.was_freed):
+                made, about, cure = carried.account(node, entries, is_retained=False)
+                return Account([*about, *facts], cure, made)
+    made = node_lines.site_of(node_lines.entry_of(entries, internals.sequence_number(roots[0])))
+    facts = [
+        *quote("The loss was made at", made),
+        *quote("Freed by the backward at", earlier[0].site),
+        *facts,
+    ]
+    return Account(facts, advice.TWO_LOSSES if is_stale else advice.SHARED_FORWARD, -1)
