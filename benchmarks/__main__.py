@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from safe_ops import __version__
 from safe_ops._bench.command import heading, setting
 from safe_ops._bench.timing import warm_the_heap
 
@@ -41,7 +42,7 @@ def main() -> None:
     warm_the_heap()
     torch.manual_seed(0)
     torch.set_num_threads(2)
-    print(heading(setting(torch.device(device))))
+    print(heading(setting(__version__, torch.device(device))))
 
     if "ops" in parts:
         speedups = _part("ops").run(device, seconds, not options.no_compile, only)

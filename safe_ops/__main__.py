@@ -161,7 +161,7 @@ def main(argv: list[str]) -> int:
     if options.command == "build":
         return build(options.cuda_arch)
     if options.command == "bench":
-        return bench.run(options)
+        return bench.run(options, __version__)
     if options.command != "run":
         return report()
     if options.keep_going and options.guard != "diagnose":

@@ -11,7 +11,8 @@ import safe_ops
 
 from .harness import BACKENDS, ROOT, python
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+NEEDS_LIBRARIES = "trainers.md"  # tests/models/test_recipes.py runs its samples.
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -22,7 +23,9 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, "python")], ids=lambda page: page.name
+    "page",
+    [p for p in PAGES if blocks(p, "python") and p.name != NEEDS_LIBRARIES],
+    ids=lambda page: page.name,
 )
 def test_python_samples_run_in_order(page, tmp_path):
     (tmp_path / "sample.py").write_text("\n".join(blocks(page, "python")))
@@ -42,8 +45,16 @@ def test_docstring_examples():
 @each_page
 def test_links_and_make_targets_exist(page):
     text, makefile = page.read_text("utf-8"), (ROOT / "Makefile").read_text("utf-8")
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        headings = (
+            re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor else []
+        )
+        anchors = {
+            re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+        }
+        assert not anchor or anchor in anchors, anchor
     for target in re.findall(r"(?:^|`)make ([\w-]+)", text, re.MULTILINE):
         assert f"\n{target}:" in makefile, target
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from .. import __version__
 from .._kernels import backends
 from .cases import CASES
 from .measure import Disagreement, Figures, measure
@@ -63,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def setting(device: torch.device) -> dict[str, str]:
+def setting(version: str, device: torch.device) -> dict[str, str]:
     """What a figure depends on."""
     hardware = str(device)
     if device.type == "cuda":
@@ -72,7 +71,7 @@ def setting(device: torch.device) -> dict[str, str]:
         capability, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
         hardware += f", {platform.machine()} with {capability}, {threads} threads"
     return {
-        "safe_ops": __version__,
+        "safe_ops": version,
         "torch": str(torch.__version__),
         "Python": platform.python_version(),
         "device": hardware,
@@ -118,11 +117,11 @@ def _print(rows: dict[str, dict[str, float]], problems: dict[str, str]) -> None:
         print(f"\n{op} was not timed: {problem}")
 
 
-def run(options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace, version: str) -> int:
     """Exits with 1 if a result is wrong, or if an op that was named cannot run."""
     device = options.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     shape = options.shape or [32 if device.type == "cpu" else 256, 64, 32, 64]
-    facts = {**setting(device), "shape": shape, "dtype": options.dtype}
+    facts = {**setting(version, device), "shape": shape, "dtype": options.dtype}
     names, rows, problems, status = list(dict.fromkeys(options.ops or CASES)), {}, {}, 0
     for number, name in enumerate(names, 1):
         print(f"[{number}/{len(names)}] {name}", file=sys.stderr, flush=True)

@@ -48,7 +48,7 @@ def _caller_of(forward: FrameType) -> FrameType | None:
     return outer.f_back if outer and outer.f_code is internals.outer_module_call_code() else None
 
 
-def _fate_in_sequential(owner: nn.Module, layer: nn.Module) -> Fate:
+def _fate_in_sequential(owner: Any, layer: nn.Module) -> Fate:
     layers = list(internals.children_table(owner).values())
     places = [place for place, other in enumerate(layers) if other is layer]
     if type(owner).__iter__ is not nn.Sequential.__iter__ or len(places) != 1:
@@ -103,7 +103,7 @@ def _with_activation(cls: type[nn.Module], stock: Forward) -> Forward:
         input = args[0]
         if type(self) is not cls or not norm.is_served(input) or input.dim() not in dims:
             return stock(self, input)
-        inside = [self.drop, self.act] if has_own else []
+        inside: list[Any] = [self.drop, self.act] if has_own else []
         fate = stock_layers.fate_in_turn(inside)
         if (
             (

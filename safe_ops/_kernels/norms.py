@@ -75,8 +75,8 @@ def _stocks(case: Case, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     x, residual, grad, weight, bias, mean, var = (
         t.to("cpu", torch.float64, copy=True) for t in inputs.values()
     )
-    leaves = [t.requires_grad_() for t in (x, weight, bias)]
-    normal = torch.native_batch_norm(*leaves, mean, var, case.trains, _MOMENTUM, _EPS)[0]  # type: ignore[call-overload]
+    x, weight, bias = (t.requires_grad_() for t in (x, weight, bias))
+    normal = torch.native_batch_norm(x, weight, bias, mean, var, case.trains, _MOMENTUM, _EPS)[0]
     z = (normal + residual if case.has_residual else normal).detach().requires_grad_()
     out = activation_named(z, case.activation, _SLOPE)
     gated = gradients_of(out, grad)[0] if case.activation else grad
@@ -107,4 +107,8 @@ def _cases() -> Iterator[Case]:
 
 
 def check(kernels: Any, device: torch.device) -> None:
-    run_apart(device, lambda: [compare(kernels, case, device) for case in _cases()])
+    def compare_all() -> None:
+        for case in _cases():
+            compare(kernels, case, device)
+
+    run_apart(device, compare_all)

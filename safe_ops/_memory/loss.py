@@ -89,6 +89,8 @@ class ChunkedLogSoftmax(torch.autograd.Function):
         given = [grad for grad in grads if grad is not None]
         if not given:
             return None, None, None
+        if ctx.logits is None:
+            raise RuntimeError("cross_entropy: a backward that failed has used up the logits.")
         is_last = not internals.backward_keeps_graph()
         logits, ctx.logits = ctx.logits.take(is_last), None if is_last else ctx.logits
         if torch.is_grad_enabled() or route(*given) is not Route.EAGER:

@@ -26,7 +26,10 @@ class _Way(NamedTuple):
     patched: Iterable[str] = ()
 
     def code(self, model: nn.Module) -> str:
-        marking = {convert_layer: "safe_ops.convert(model)", fuse_layer: "safe_ops.fuse(model)"}
+        marking: dict[Any, str] = {
+            convert_layer: "safe_ops.convert(model)",
+            fuse_layer: "safe_ops.fuse(model)",
+        }
         lines = [
             self.recomputes and "safe_ops.recompute().start()",
             self.patched and 'safe_ops.patch(ops="all")',

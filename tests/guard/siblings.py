@@ -657,3 +657,12 @@ def residual_added_to_a_sharded_layers_output(net, x, cure):
 @case("hooked_output", "", "inplace=False")
 def relu_in_place_on_a_sharded_layers_output(net, x, cure):
     F.relu(_sharded(net[2], net[0](x)), inplace=not cure).sum().backward()  # culprit
+
+
+@case("carried_graph", FREED, "state = tuple(t.detach() for t in state)")
+def pair_of_states(net, x, cure):
+    state = x, x
+    for _ in range(2):
+        state = net(state[0] + state[1]), net[0](state[1])  # culprit
+        sum(state).sum().backward()
+        state = tuple(t.detach() for t in state) if cure else state

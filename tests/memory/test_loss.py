@@ -90,6 +90,23 @@ def test_logits_stay_the_programs_own(extension, guard, write, autocast):
     both(program)
 
 
+def test_protect_still_cures_what_comes_before_it(extension):
+    head, (_, target) = torch.nn.Linear(8, WORDS), make()
+    x = torch.randn(ROWS, 8, requires_grad=True)
+
+    def program(context):
+        with safe_ops.protect(parameters="allow"), context():
+            hidden = x.tanh().mul_(2)
+            loss = F.cross_entropy(head(hidden), target)
+            hidden.zero_()
+        head.weight.detach().neg_()
+        grads = torch.autograd.grad(loss, [x, head.weight])
+        head.weight.detach().neg_()
+        return loss, *grads
+
+    both(program)
+
+
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
 def test_second_derivative_and_batched_gradients(extension, smoothing):
     x, target = make()

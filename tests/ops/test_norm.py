@@ -327,6 +327,23 @@ def test_graphs_hold_stocks_ops(tool):
     assert "fused_batch_norm" not in str(getattr(captured, "graph", ""))
 
 
+@needs_extension
+@pytest.mark.slow
+def test_compiled_autograd_runs_the_nodes_with_several_gradients():
+    from torch._dynamo import compiled_autograd
+
+    def op(**case):
+        return safe_ops.masked_fill(batch_norm_act(**case), torch.arange(5) > 2, 1.0)
+
+    case = make(torch.randn(4, 3, 5), True)
+    wanted, given = results(op, case), cloned(case)
+    out = op(**given)
+    grad = torch.arange(60).view(4, 3, 5).mul(7).remainder(17).sub(8).div(8)
+    with compiled_autograd._enable(torch.compile(backend="eager")):
+        out.backward(grad)
+    assert_equal([given[name].grad for name in LEARNED], [wanted[name] for name in LEARNED])
+
+
 def test_func_transforms(backend):
     def loss(op):
         return lambda x: op(x, None, None, training=True, activation="silu").square().sum()

@@ -34,7 +34,8 @@ class Ranking {
  private:
   static SAFE_OPS_INLINE Key key_of(T element) {
     const Wide<T> value = widen(element);
-    const Key bits = bit_cast<Key>(value), magnitude = bits & kHighest;
+    // A denormal equals zero where the processor is set to flush them.
+    const Key bits = bit_cast<Key>(value), magnitude = value == 0 ? 0 : bits & kHighest;
     return value != value ? kHighest : bits < 0 ? -magnitude : magnitude;
   }
 

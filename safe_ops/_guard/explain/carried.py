@@ -69,7 +69,7 @@ def account(node: Any, entries: Sequence[Entry], is_retained: bool) -> tuple[int
     number = internals.sequence_number(node)
     made = node_lines.site_of(node_lines.entry_of(entries, number))
     name, used = history.uses.get(number, history.Use(None, -1))
-    where = f", as in {name} = {name}.detach()" if name else ""
+    where = f", as in {name.detaching()}" if name else ""
     if used >= 0:
         where += f"{',' * bool(name)} before the next one reads it at {place(sites.site(used))}"
     cure = advice.CARRIED.format(tensor=f"`{name}`" if name else "That tensor", where=where)

@@ -211,7 +211,10 @@ class CheckpointRun:
                 cure = advice.OWN_STATE if written.is_own else advice.WRITTEN_STATE
             elif is_by_shape and step.key[0] in (torch.cat, torch.concat):
                 cure = advice.OWN_STATE  # It has grown by what the first run appended.
-            facts += quote(f"The runs first differ{' in shape' * is_by_shape} at", step.site)
+            what = "result" if step.key[1] >= 0 else "input"
+            facts += quote(
+                f"The first {what} that differs{' in shape' * is_by_shape} is at", step.site
+            )
         elif again and again.undrawn >= 0:
             facts, cure, site = (
                 quote("The last op is at", again.undrawn),

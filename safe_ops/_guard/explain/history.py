@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ... import _torch as internals
 from ..._autograd.tensors import tensors_in
 from ..._saved import sites
-from .variables import name_of
+from .variables import Variable, variable_of
 
 BACKWARDS = Tensor.backward, torch.autograd.backward, torch.autograd.grad
 _MOST_USES = 256
@@ -28,7 +28,7 @@ class Backward(NamedTuple):
 class Use(NamedTuple):
     """The first read of an old tensor after a backward."""
 
-    name: str | None
+    variable: Variable | None
     site: int
 
 
@@ -38,6 +38,13 @@ _made = WeakIdKeyDictionary()  # When each tensor with a history was made, or it
 _derivatives = WeakIdKeyDictionary()  # The call of autograd.grad() that each tensor comes from.
 
 
+def _node_of(tensor: Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # A view whose base was written. The op will say so, if it minds.
+        return None
+
+
 def note_inputs(inputs: list[Tensor], now: int) -> int:
     """Call this before an op runs. It gives the time that the op's results count as made at."""
     if not backwards or not torch.is_grad_enabled() or internals.running_backward() >= 0:
@@ -45,10 +52,10 @@ def note_inputs(inputs: list[Tensor], now: int) -> int:
     times = []
     for tensor in (t for t in inputs if t.requires_grad):
         times.append(_made.get(tensor, now))
-        if times[-1] < backwards[-1].tick and (node := tensor.grad_fn) is not None:
+        if times[-1] < backwards[-1].tick and (node := _node_of(tensor)) is not None:
             number = internals.sequence_number(node)
             if number not in uses and len(uses) < _MOST_USES:
-                uses[number] = Use(name_of(tensor), sites.here())
+                uses[number] = Use(variable_of(tensor), sites.here())
     return max(times, default=now)
 
 
@@ -57,7 +64,7 @@ def note_results(inputs: list[Tensor], results: list[Tensor], made: int, func: A
         return
     source = derivative_in(inputs)
     for tensor in results:
-        if not tensor.is_leaf:
+        if tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
             _made[tensor] = made
         if source is not None and not isinstance(tensor, torch.nn.Parameter):
             _derivatives[tensor] = source

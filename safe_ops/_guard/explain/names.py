@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ... import _torch as internals
 from ..._autograd.graph import frames
 from ..._autograd.tensors import storage_of
-from .variables import name_of
+from .variables import variable_of
 
 
 class Names(NamedTuple):
@@ -39,7 +39,7 @@ _labels: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 def _label(model: nn.Module) -> str:
     """The user's variable tells two models of one class apart."""
     if model not in _labels:
-        name, kind = name_of(model), type(model).__name__
+        name, kind = variable_of(model), type(model).__name__
         _labels[model] = f"{name} ({kind})" if name else kind
     return _labels[model]
 
