@@ -22,7 +22,7 @@ def are_plain(dtype: torch.dtype, *constants: Any) -> bool:
     """Whether these are numbers that fit the type. Stock judges any others."""
     limit = torch.finfo(dtype).max
     return all(
-        isinstance(c, int | float) and (abs(c) <= limit or abs(c) == math.inf)
+        isinstance(c, (int, float)) and (abs(c) <= limit or abs(c) == math.inf)
         for c in map(plain, constants)
     )
 

@@ -17,7 +17,7 @@ def check_activation(op: str, activation: Any, negative_slope: Any) -> None:
     if activation not in NORM_ACTIVATIONS:
         names = ", ".join(map(repr, NORM_ACTIVATIONS))
         raise ValueError(f"{op}: activation must be one of {names}, not {activation!r}")
-    if not isinstance(constants.plain(negative_slope), int | float):
+    if not isinstance(constants.plain(negative_slope), (int, float)):
         kind = type(negative_slope).__name__
         raise TypeError(f"{op}: negative_slope must be a number, not {kind}")
 

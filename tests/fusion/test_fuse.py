@@ -14,6 +14,7 @@ import safe_ops
 from safe_ops import fuse, revert
 from safe_ops._autograd import graph
 from safe_ops._fusion import deferred, norms
+from safe_ops._memory.trial import measure
 
 from ..harness import BACKENDS, DEVICE, ROOT, TORCHSCRIPT, assert_equal, use_backend
 
@@ -275,9 +276,8 @@ def test_recompute_drops_the_output():
     model = nn.Sequential(*pair(nn.SiLU), nn.Conv2d(4, 4, 1))
     x = torch.randn(8, 4, 16, 16, requires_grad=True)
     fuse(model)(x)
-    with safe_ops.recompute():
-        out = model(x)
-    assert "Dropped" in type(out.grad_fn._raw_saved_input.data).__name__
+    alone, both = (measure(model, (x,), {}, recomputes=r).kept.total() for r in (False, True))
+    assert both < 1.1 * x.nbytes < 2 * x.nbytes < alone
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
