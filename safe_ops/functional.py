@@ -271,6 +271,8 @@ def scatter_onehot(
         shape = input.shape[:dim] + (-1,) + input.shape[dim:][1:]  # noqa: RUF005
         winners = fx.or_if_none(index, lambda: stock.winners(input, dim, None, k))
         winners = torch.reshape(winners.long(), shape)
+    elif k > 1 and torch.onnx.is_in_onnx_export():
+        winners = input.topk(k, dim).indices  # ONNX has no stable sort, but its TopK is stable.
     else:
         winners = stock.winners(input, dim, index, k)
     if hard and not is_capturing_graph(input, index) and not is_dynamo_compiling():

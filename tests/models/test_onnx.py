@@ -25,3 +25,16 @@ def test_onnx_graph_holds_standard_ops_and_runs(tmp_path, way, dynamo):
     x = images()
     (out,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
     assert_close(torch.from_numpy(out), model(x))
+
+
+def test_k_largest_and_a_fused_norm_export():
+    class Router(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = safe_ops.SafeBatchNormAct1d(6, activation="relu6")
+
+        def forward(self, x):
+            return safe_ops.masked_fill(safe_ops.scatter_onehot(self.norm(x), k=4), x > 1, -3.0)
+
+    model, x = Router().eval(), torch.randn(5, 6)
+    torch.testing.assert_close(torch.onnx.export(model, (x,))(x)[0], model(x))
