@@ -140,7 +140,8 @@ def _place(tensor: Tensor | None) -> tuple[Any, ...] | None:
 
 class Guard(Scope):
     def __init__(self, name: str, policy: Policy) -> None:
-        self._name, self._policy = name, policy
+        super().__init__(name)
+        self._policy = policy
 
     def _begin(self) -> tuple[stack.Block, Any]:
         if self._policy.copies is None:  # This can fail, so it comes before anything is changed.

@@ -49,9 +49,8 @@ class Recomputer(Scope):
     ``start()`` and later ``stop()``. It does nothing until then.
     """
 
-    _name = "recompute"
-
     def __init__(self, chosen: Recorder | None = None) -> None:
+        super().__init__("recompute")
         self._chosen = chosen  # A probe brings the engine that it is trying.
 
     def _begin(self) -> tuple[stack.Block, Recorder]:

@@ -27,11 +27,13 @@ _thread = _Thread()
 class Scope(abc.ABC):
     """A context manager and a decorator, which also has ``start()`` and ``stop()``."""
 
-    _name: str
-    _is_used = False
+    _is_idle = False  # Dynamo makes instances of its own, without __init__.
+
+    def __init__(self, name: str) -> None:
+        self._name, self._is_idle = name, True
 
     def __del__(self) -> None:
-        if not self._is_used:
+        if self._is_idle:
             warnings.warn(
                 f"safe_ops.{self._name}() was never started, and so has done nothing. Write "
                 f"`with safe_ops.{self._name}():` around the forward, or call start() on it.",
@@ -50,7 +52,7 @@ class Scope(abc.ABC):
     @internals.never_compiled
     def start(self: ScopeT) -> ScopeT:
         """Cover all that this thread saves for backward, until :meth:`stop`."""
-        self._is_used = True
+        self._is_idle = False
         internals.require(self._name)
         _thread.started.append((self, self._begin()))
         return self
@@ -78,7 +80,7 @@ class Scope(abc.ABC):
             self.stop()
 
     def __call__(self, function: FunctionT) -> FunctionT:
-        self._is_used = True
+        self._is_idle = False
         lazy = (
             inspect.isgeneratorfunction,
             inspect.iscoroutinefunction,

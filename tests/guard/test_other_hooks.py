@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import threading
 
 import pytest
@@ -254,6 +255,7 @@ def _with_unit_gradients(model):
     return model.parameters()
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_guard_inside_a_compiled_function(extension, x):
     torch.compiler.reset()
 
@@ -265,3 +267,4 @@ def test_guard_inside_a_compiled_function(extension, x):
 
     out = torch.compile(function, backend="aot_eager")(x.requires_grad_())
     torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], x.exp())
+    gc.collect()  # Dynamo has made a guard of its own.

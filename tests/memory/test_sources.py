@@ -90,21 +90,24 @@ def test_freed_tensor_is_reused_unless_the_allocator_is_left_as_stocks():
         from safe_ops._memory.allocations import live_and_peak
         old = torch.nn.functional.conv2d(torch.ones(2, 8, 32, 32), torch.ones(8, 8, 3, 3))
         safe_ops.recompute().start().stop()
-        torch.empty(8 << 20)  # glibc now serves smaller blocks from its heap.
-        addresses, kept = set(), []
-        for _ in range(50):
-            x = torch.empty(1 << 20)
-            kept.append(torch.empty(1 << 17))
-            assert x.data_ptr() % 64 == 0
-            addresses.add(x.data_ptr())
-            del x
+        torch.empty(31 << 18)  # glibc now serves smaller blocks from its heap.
+        moves, kept = 0, []
+        for size in range(1 << 20, 1 << 21, 1 << 16):  # One size could fit a gap by chance.
+            addresses = set()
+            for _ in range(10):
+                x = torch.empty(size)
+                kept.append(torch.empty(1 << 17))
+                assert x.data_ptr() % 64 == 0
+                addresses.add(x.data_ptr())
+                del x
+            moves += len(addresses) - 1
         assert torch.equal(old.resize_(1 << 16)[:9], torch.full((9,), 72.0))
         assert live_and_peak(lambda: torch.ones(250)) == (1000, 1000)
         try:
             torch.empty(1 << 58)
         except RuntimeError as error:
             assert "allocate" in str(error)
-            print(len(addresses))
+            print(moves)
     """
     ours, stocks = (int(python(code=code, SAFE_OPS_ALLOCATOR=v).stdout) for v in (None, "stock"))
     assert ours < stocks
