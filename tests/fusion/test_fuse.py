@@ -273,11 +273,11 @@ def test_guards_recompute_and_checkpoints_change_no_bit(way, reentrant):
 
 
 def test_recompute_drops_the_output():
-    model = nn.Sequential(*pair(nn.SiLU), nn.Conv2d(4, 4, 1))
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), *pair(nn.SiLU), nn.Conv2d(4, 4, 1))
     x = torch.randn(8, 4, 16, 16, requires_grad=True)
     fuse(model)(x)
     alone, both = (measure(model, (x,), {}, recomputes=r).kept.total() for r in (False, True))
-    assert both < 1.1 * x.nbytes < 2 * x.nbytes < alone
+    assert alone > 3 * x.nbytes and alone - both == x.nbytes
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -60,23 +60,19 @@ def test_guard_outlives_the_hooks_that_it_was_started_in(extension):
 @each_backend
 def test_deep_graph_is_freed(backend_name):
     code = """
-        import concurrent.futures, threading, torch, safe_ops
-        def chain(step, depth):
+        import torch, safe_ops
+        # 30,000 is enough to overflow the stack, and plain PyTorch is slow.
+        def chain(step, depth=100_000 if safe_ops.active_backend("cpu") == "cpp" else 40_000):
             state = torch.ones(4, requires_grad=True)
             for _ in range(depth):
                 state = step(state)
             state.sum().backward()
-        def chains(depth):
-            with safe_ops.protect():
-                scale = torch.ones(4)
-                chain(lambda state: (state * scale.neg_()).tanh().add_(0.1), depth)
-            with safe_ops.diagnose():
-                chain(torch.tanh, depth)
-            chain(lambda state: safe_ops.relu(state.tanh(), inplace=True), depth)
-        chains(1)
-        # Freed by recursion, 30,000 nodes overflow the usual stack, which is 32 times this one.
-        threading.stack_size(256 << 10)
-        concurrent.futures.ThreadPoolExecutor().submit(chains, 4000).result()
+        with safe_ops.protect():
+            scale = torch.ones(4)
+            chain(lambda state: (state * scale.neg_()).tanh().add_(0.1))
+        with safe_ops.diagnose():
+            chain(torch.tanh)
+        chain(lambda state: safe_ops.relu(state.tanh(), inplace=True), 40_000)
     """
     python(code=code, SAFE_OPS_BACKEND=backend_name)
 
