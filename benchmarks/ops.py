@@ -89,7 +89,7 @@ def _rows(on_cpu: bool) -> Iterator[Row]:
 
 
 def run(device: str, seconds: float, compiled: bool, only: str) -> dict[str, dict[str, float]]:
-    """Print the table, and return eager's time over each rival's, by row."""
+    """Print the table, and return eager's time over each rival's, for the rows worth plotting."""
     titles = "eager, ms", "safe_ops (target)", "torch.compile", "share of a copy's bandwidth"
     table_header("work", *titles, *["host: ours, eager's, µs"] * (device != "cpu"))
     speedups = {}
@@ -99,7 +99,10 @@ def run(device: str, seconds: float, compiled: bool, only: str) -> dict[str, dic
         x = torch.randn(row.shape, dtype=row.dtype, device=device).contiguous(
             memory_format=row.layout
         )
-        figures = measure(row.case, x, seconds, compiled=compiled, forward_too=False)
+        is_small = x.numel() <= 2**10  # Nobody compiles such a call, so it is not worth the wait.
+        figures = measure(
+            row.case, x, seconds, compiled=compiled and not is_small, forward_too=False
+        )
         both = figures.both
         ratios = {way: both["eager"].total / both[way].total for way in both if way != "eager"}
         table_row(
@@ -111,5 +114,6 @@ def run(device: str, seconds: float, compiled: bool, only: str) -> dict[str, dic
             *[f"{both['safe_ops'].host * 1e6:.0f}, {both['eager'].host * 1e6:.0f}"]
             * (device != "cpu"),
         )
-        speedups[row.label] = ratios
+        if not is_small:
+            speedups[row.label] = ratios
     return speedups
