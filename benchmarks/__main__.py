@@ -47,7 +47,7 @@ def main() -> None:
     if "ops" in parts:
         speedups = _part("ops").run(device, seconds, not options.no_compile, only)
         if options.plots and speedups:
-            label = "eager's time over this one's, forward plus backward (more is better)"
+            label = "eager's time over this one's (more is better)"
             _part("plots").draw(speedups, label, options.plots / "speed.png", log=True)
     if "fuse" in parts:
         _part("fusion").run(device, seconds, not options.no_compile, only)
