@@ -16,7 +16,15 @@ from safe_ops._autograd import graph
 from safe_ops._fusion import deferred, norms
 from safe_ops._memory.trial import measure
 
-from ..harness import BACKENDS, DEVICE, ROOT, TORCHSCRIPT, assert_equal, use_backend
+from ..harness import (
+    BACKENDS,
+    DEVICE,
+    HEARS_EVERY_POINTER,
+    ROOT,
+    TORCHSCRIPT,
+    assert_equal,
+    use_backend,
+)
 
 pytestmark = pytest.mark.skipif(BACKENDS[0] in ("torch", "triton"), reason="it needs the extension")
 
@@ -278,6 +286,15 @@ def test_recompute_drops_the_output():
     fuse(model)(x)
     alone, both = (measure(model, (x,), {}, recomputes=r).kept.total() for r in (False, True))
     assert alone > 3 * x.nbytes and alone - both == x.nbytes
+
+
+@pytest.mark.skipif(not HEARS_EVERY_POINTER, reason="the plain engine rebuilds nothing from inputs")
+def test_recompute_rebuilds_the_output_from_the_models_input():
+    model = nn.Sequential(*pair(nn.SiLU), nn.Conv2d(4, 4, 1))
+    x = torch.randn(8, 4, 16, 16, requires_grad=True)
+    fuse(model)(x)
+    alone, both = (measure(model, (x,), {}, recomputes=r).kept.total() for r in (False, True))
+    assert both < 1.1 * x.nbytes < 2 * x.nbytes < alone
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

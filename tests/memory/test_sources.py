@@ -87,10 +87,11 @@ def test_the_gpus_dropout_op_is_rebuilt_from_its_mask(dtype, p, train):
 def test_freed_tensor_is_reused_unless_the_allocator_is_left_as_stocks():
     code = """
         import torch, safe_ops
+        from safe_ops._bench.timing import warm_the_heap
         from safe_ops._memory.allocations import live_and_peak
         old = torch.nn.functional.conv2d(torch.ones(2, 8, 32, 32), torch.ones(8, 8, 3, 3))
         safe_ops.recompute().start().stop()
-        torch.empty(31 << 18)  # glibc now serves smaller blocks from its heap.
+        warm_the_heap()  # glibc now serves smaller blocks from its heap.
         moves, kept = 0, []
         for size in range(1 << 20, 1 << 21, 1 << 16):  # One size could fit a gap by chance.
             addresses = set()
