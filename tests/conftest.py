@@ -12,7 +12,10 @@ from .harness import BACKENDS, CAN_BUILD, DEVICE, HAS_NATIVE_ENGINE, use_backend
 
 if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
-if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that spin on shared cores crawl.
+# Idle OpenMP threads spin by default, and starve the processes that share their cores. The workers,
+# and the processes that tests start, inherit this setting.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 settings.register_profile(

@@ -47,18 +47,14 @@ def plan(rehearse):
         command += ["-p", "tests.gpu.failures"]
         return Part(name, [*command, *arguments], seconds, tuple(variables.items()))
 
-    def benchmark(backend, *options, parts=("ops",), only=""):
+    def benchmark(backend, *options, part="ops", only=""):
         size = ["--only", only, "--seconds", "0.2"]
         if rehearse:
             size = ["--only", only or "8, 2^10", "--seconds", "0", "--no-compile"]
         variables = {"SAFE_OPS_BACKEND": backend, "TRITON_INTERPRET": str(int(rehearse))}
-        command = [*python, "benchmarks", *parts, "--device", device, *size, *options]
-        return Part(
-            f"{' and '.join(parts)} timed on {backend} {only}".strip(),
-            command,
-            70,
-            tuple(variables.items()),
-        )
+        command = [*python, "benchmarks", part, "--device", device, *size, *options]
+        name = f"{part} timed on {backend} {only}".strip()
+        return Part(name, command, 70, tuple(variables.items()))
 
     suite = [
         "tests/ops",
@@ -113,14 +109,15 @@ def plan(rehearse):
     ]
     timings = timings[rehearse:]
     if importlib.util.find_spec("torchvision"):
-        only = "resnet18, 8" if rehearse else "resnet18"
-        timings.append(benchmark(backends[0], parts=("steps", "guard"), only=only))
-        if not rehearse:
-            only = "resnet50, channels-last"
-            timings.append(benchmark(backends[0], "--no-compile", parts=("fuse",), only=only))
-        timings.append(
-            benchmark(backends[0], parts=("recompute",), only="host" if rehearse else "ResNet-50")
-        )
+        rows = {
+            "steps": "resnet18",
+            "guard": "resnet18",
+            "fuse": "resnet50, channels-last",
+            "recompute": "ResNet-50",
+        }
+        if rehearse:  # These are the rows that a CPU finishes soonest.
+            rows = {"steps": "squeezenet", "guard": "Linear", "recompute": "host"}
+        timings += [benchmark(backends[0], "--no-compile", part=p, only=rows[p]) for p in rows]
     return [builds, checks, *([timing] for timing in timings)]
 
 
@@ -133,6 +130,7 @@ def _follow(name, output, lines):
 
 
 def run_part(part, deadline):
+    """With no deadline, the part's own limit does not apply either."""
     start, environment = time.monotonic(), {**os.environ, **dict(part.variables)}
     try:
         process = subprocess.Popen(
@@ -150,7 +148,7 @@ def run_part(part, deadline):
     reader = threading.Thread(target=_follow, args=(part.name, process.stdout, lines))
     reader.start()
     try:
-        process.wait(max(1, min(part.seconds, deadline - start)))
+        process.wait(deadline and max(1, min(part.seconds, deadline - start)))
         success = NOT_RUN if "--collect-only" in part.command else "passed"
         verdict = "FAILED" if process.returncode else success
     except subprocess.TimeoutExpired:
@@ -161,9 +159,9 @@ def run_part(part, deadline):
     return verdict, time.monotonic() - start, "".join(lines)
 
 
-def run(stages, report, heading):
+def run(stages, report, heading, has_limits=True):
     """Say whether every part passed. The report is rewritten after each stage."""
-    deadline, results = time.monotonic() + LIMIT, {}
+    deadline, results = time.monotonic() + LIMIT if has_limits else None, {}
     report.parent.mkdir(parents=True, exist_ok=True)
     for stage in stages:
         with ThreadPoolExecutor(len(stage)) as pool:
@@ -192,7 +190,9 @@ def main():
     absent += ["compute-sanitizer"] * (not shutil.which("compute-sanitizer"))
     if absent:
         heading += f"\n\nNot on this machine: {', '.join(absent)}."
-    return int(not run(plan(options.rehearse), options.report, heading))
+    # The limits share out a GPU's time. A rehearsal must pass however slow or busy its CPU is.
+    has_limits = not options.rehearse
+    return int(not run(plan(options.rehearse), options.report, heading, has_limits))
 
 
 if __name__ == "__main__":

@@ -11,16 +11,27 @@ def test_every_part_runs_or_says_that_it_did_not(tmp_path):
     report = (tmp_path / "report.md").read_text()
     assert report.count("| passed |") >= 6 and "FAILED" not in report
     assert f"| side streams and graphs | {check.NOT_RUN} |" in report
-    assert "| relu, chain of 8, 2^10 |" in report
+    for row in ("relu, chain of 8, 2^10", "squeezenet1_1", "8 x Linear(64, 64) and ReLU, batch 32"):
+        assert f"| {row} |" in report
 
 
-def test_failure_is_shown_and_kept_though_its_part_then_hangs(tmp_path, capfd):
+def test_part_may_outlast_its_limit_in_a_rehearsal(tmp_path):
+    slow = check.Part("slow", [sys.executable, "-c", "import time; time.sleep(2)"], 1)
+    assert check.run([[slow]], tmp_path / "report.md", "heading", has_limits=False)
+
+
+def test_failure_is_shown_and_kept_though_its_part_is_then_killed(tmp_path, capfd):
     tests = tmp_path / "test_two.py"
-    tests.write_text("import time\ndef test_a(): raise KeyError(42)\ndef test_b(): time.sleep(99)")
+    tests.write_text(
+        "import signal\n"
+        "def test_a(): raise KeyError(42)\n"
+        "def test_b(): signal.raise_signal(signal.SIGKILL)"
+    )
     command = [sys.executable, "-m", "pytest", "-p", "tests.gpu.failures", str(tests)]
-    assert not check.run([[check.Part("two", command, 10)]], tmp_path / "report.md", "heading")
+    part = check.Part("two", command, check.LIMIT)
+    assert not check.run([[part]], tmp_path / "report.md", "heading")
     report = (tmp_path / "report.md").read_text()
-    assert "TIMED OUT" in report and "KeyError: 42" in report
+    assert "two | FAILED" in report and "KeyError: 42" in report
     assert "KeyError: 42" in capfd.readouterr().out
 
 
@@ -30,7 +41,7 @@ def test_correctness_comes_before_timing():
 
 
 def test_goes_on_after_a_part_that_fails_or_hangs(tmp_path):
-    def part(name, code, seconds=60):
+    def part(name, code, seconds=check.LIMIT):
         return check.Part(name, [sys.executable, "-c", code], seconds)
 
     stages = [
