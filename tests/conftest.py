@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, settings
 import safe_ops
 from safe_ops._kernels import backends, norms
 
-from .harness import BACKENDS, CAN_BUILD, DEVICE, HAS_NATIVE_ENGINE, use_backend
+from .harness import BACKENDS, CAN_BUILD, DEVICE, HAS_NATIVE_ENGINE, reseed, use_backend
 
 if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
@@ -32,11 +33,19 @@ backends.check = functools.cache(backends.check)
 norms.check = functools.cache(norms.check)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _quick_garbage_collection():
+    """Spare each collection the walk over all that has been imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()  # Triton reports whatever is left at exit as a leak.
+
+
 @pytest.fixture(autouse=True)
 def _clean_start():
     """The backend is forced, so that a build that fails cannot fall back unnoticed."""
     use_backend(BACKENDS[0])
-    torch.manual_seed(0)
+    reseed(0)
     yield
     safe_ops.reset()
     # If this stayed set, torch.compile would run eagerly in every later test.

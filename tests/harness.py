@@ -37,6 +37,8 @@ TORCHSCRIPT = types.SimpleNamespace(
     trace=torch.jit._trace.trace,
     save=torch.jit._serialization.save,
 )
+# torch.manual_seed() takes milliseconds: it formats a stack trace for each kind of absent device.
+reseed = torch.default_generator.manual_seed if DEVICE == "cpu" else torch.manual_seed
 STOCK_ERROR = "modified by an inplace operation"
 EDGE_VALUES = [0.0, -0.0, float("nan"), float("inf"), -float("inf"), 1.0, -1.0, 6.0]
 EDGE_VALUES += [0.3, 1e-7, -1e-7, 1e-40, -1e-40, 65504.0]

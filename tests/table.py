@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import safe_ops
 
-from .harness import values
+from .harness import reseed, values
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def _unary(name, *constants, label="", **traits):
 def _seeded(function):
     def call(*args, **kwargs):
         if not torch.compiler.is_compiling():
-            torch.manual_seed(7)
+            reseed(7)
         return function(*args, **kwargs)
 
     return call

@@ -10,7 +10,7 @@ import safe_ops
 
 from .harness import ROOT, STOCK_ERROR
 
-pytestmark = [pytest.mark.slow, pytest.mark.version_independent]
+pytestmark = pytest.mark.slow
 
 KINDS = {
     "activation_first_block": ("shared_input", "self.activation(x)"),

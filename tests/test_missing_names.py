@@ -42,7 +42,6 @@ def test_this_torch_has_every_need(feature):
 
 
 @pytest.mark.slow
-@pytest.mark.version_independent
 @needs_posix
 @pytest.mark.parametrize("backend", ["cpp", "torch"])
 def test_each_name_can_go(backend):

@@ -10,14 +10,14 @@ from torch.utils._pytree import tree_leaves
 import safe_ops
 from safe_ops._saved import sharing
 
-from ..harness import HEARS_EVERY_POINTER, EmptyMode, assert_equal
-from ..ops.test_opinfo import op_infos
+from ..harness import HEARS_EVERY_POINTER, EmptyMode, assert_equal, reseed
+from ..ops.test_opinfo import op_infos, samples_of
 
 pytestmark = pytest.mark.slow
 
 
 def gradients(info, sample):
-    torch.manual_seed(0)
+    reseed(0)
     leaves = [t for t in tree_leaves([sample.input, sample.args]) if torch.is_tensor(t)]
     outs = tree_leaves(info(sample.input, *sample.args, **sample.kwargs))
     outs = [out for out in outs if torch.is_tensor(out) and out.requires_grad]
@@ -35,7 +35,7 @@ def test_guards_change_no_ops_gradient(extension, monkeypatch):
     for info in op_infos().values():
         if torch.float64 not in info.supported_backward_dtypes("cpu"):
             continue
-        samples = list(info.sample_inputs("cpu", torch.float64, requires_grad=True))
+        samples = samples_of(info, torch.float64, requires_grad=True)
         for sample in samples[:: max(1, len(samples) // 2)]:
             try:
                 wanted = gradients(info, sample)

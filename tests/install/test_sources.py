@@ -1,13 +1,12 @@
 """Each way to install gives the native kernels, outside the checkout."""
 
-import shutil
 import subprocess
-import zipfile
 
 import pytest
 
-from ..harness import ROOT, python
+from ..harness import python
 from .compilers import NO_COMPILER, stand_in_compiler
+from .conftest import install
 
 CHECK = """
     import sys, torch, safe_ops
@@ -19,34 +18,6 @@ CHECK = """
 """
 
 
-@pytest.fixture
-def project(tmp_path):
-    """A copy, since building leaves files behind."""
-    copy = tmp_path / "project"
-    for folder in ("safe_ops", "csrc"):
-        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, copy)
-    return copy
-
-
-def install(source, folder, *options, **variables):
-    site = folder / "site"
-    python(
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--target",
-        site,
-        *options,
-        source,
-        PYTHONPATH=None,
-        **variables,
-    )
-    return site
-
-
 def check(site, **variables):
     before = sorted(site.rglob("*"))
     run = python(
@@ -56,12 +27,12 @@ def check(site, **variables):
     return run
 
 
-def test_wheel_built_without_torch_compiles_on_first_use(project, tmp_path):
-    python("-m", "build", "--wheel", project, PYTHONPATH=None)
-    (wheel,) = (project / "dist").glob("safe_ops-*-py3-none-any.whl")
-    assert "safe_ops/py.typed" in zipfile.ZipFile(wheel).namelist()
-    site, cache = install(wheel, tmp_path), tmp_path / "a $cache's name"
-    assert check(site, SAFE_OPS_CACHE_DIR=cache).stderr.count("compiling") == 1
+def test_wheel_built_without_torch_compiles_on_first_use(installed_wheel, tmp_path):
+    """A real compiler builds this wheel's sources in test_toolchains.py."""
+    site, cache = installed_wheel, tmp_path / "cache"
+    assert (site / "safe_ops" / "py.typed").exists()
+    compiler, _ = stand_in_compiler(tmp_path)
+    assert check(site, SAFE_OPS_CACHE_DIR=cache, CXX=compiler).stderr.count("compiling") == 1
     assert "compiling" not in check(site, SAFE_OPS_CACHE_DIR=cache, **NO_COMPILER).stderr
 
 

@@ -6,7 +6,8 @@ import subprocess
 from ..harness import environment, python, require
 
 TRAIN = """
-    import torch, safe_ops
+    import sys, torch, safe_ops
+    assert safe_ops.__file__.startswith(sys.argv[1]), safe_ops.__file__
     torch.set_num_threads(2)
     x = torch.linspace(-1, 1, 2**18, requires_grad=True)
     with safe_ops.protect() as guard:
@@ -19,19 +20,23 @@ TRAIN = """
 """
 
 
-def test_clang_under_an_old_libstdcxx_of_condas(tmp_path):
+def test_clang_builds_the_wheel_under_an_old_libstdcxx_of_condas(installed_wheel, tmp_path):
     require("clang++-16", "micromamba")
     create = ["micromamba", "create", "-y", "-q", "-p", tmp_path / "conda", "-c", "conda-forge"]
     subprocess.run([*create, "libstdcxx-ng=9"], check=True)
     variables = {
         "CXX": "clang++-16",
         "LD_PRELOAD": tmp_path / "conda" / "lib" / "libstdc++.so.6",
+        "PYTHONDONTWRITEBYTECODE": 1,
+        "PYTHONPATH": installed_wheel,
         "SAFE_OPS_BACKEND": "cpp",
-        "SAFE_OPS_CACHE_DIR": tmp_path / "cache",
+        "SAFE_OPS_CACHE_DIR": tmp_path / "a $cache's name",
     }
     # The compiler itself needs the system's libstdc++.
     code = "    import os; del os.environ['LD_PRELOAD']" + TRAIN
-    runs = [python(code=code, **variables) for _ in range(2)]
+    before = sorted(installed_wheel.rglob("*"))
+    runs = [python(installed_wheel, code=code, cwd=tmp_path, **variables) for _ in range(2)]
+    assert sorted(installed_wheel.rglob("*")) == before
     assert [run.stderr.count("compiling") for run in runs] == [2, 0]
     assert "no kernel has the formula none" in runs[1].stdout
 

@@ -197,9 +197,10 @@ def test_patch_stays_out_of_the_disk_cache(tmp_path):
         torch.testing.assert_close(*grads)
         print(counters["aot_autograd"]["autograd_cache_hit"])
     """
-    hits = [
-        python(s, code=code, TORCHINDUCTOR_CACHE_DIR=tmp_path).stdout for s in ("patched", "stock")
-    ]
+    variables = {"TORCHINDUCTOR_CACHE_DIR": tmp_path}
+    # Scalar code is cached in the same way, and needs no trial builds for each instruction set.
+    variables |= {"ATEN_CPU_CAPABILITY": "default", "TORCHINDUCTOR_VEC_ISA_OK": 1}
+    hits = [python(way, code=code, **variables).stdout for way in ("patched", "stock")]
     assert hits == ["0\n", "1\n"]
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert not [

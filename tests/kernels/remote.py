@@ -14,8 +14,8 @@ from safe_ops._build.targets import ISA_FLAGS, SOURCES, loop_flags
 from ..harness import ROOT, require
 
 HERE = Path(__file__).parent
-# With -O1, the instrumented loops take far longer to compile.
-SANITIZE = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# Optimising the instrumented loops takes far longer than running them.
+SANITIZE = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 _TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float64: 3}
 _FAMILY = {"avx2": "x86_64", "avx512": "x86_64", "neon": "aarch64"}
 
@@ -36,7 +36,7 @@ def _plan(target):
         return ["g++", *flags, *SANITIZE], []
     if target == "avx512":
         portable = [flag for flag in flags if flag not in ISA_FLAGS[target]]
-        return ["g++", *portable, "-Og", "-fsanitize=address", f"-I{HERE / 'emulated'}"], []
+        return ["g++", *portable, "-O0", "-fsanitize=address", f"-I{HERE / 'emulated'}"], []
     family = _FAMILY[target]
     return [f"{family}-linux-gnu-g++", *flags, "-static"], [f"qemu-{family}", "-cpu", "max"]
 

@@ -10,7 +10,6 @@ from .remote import Remote
 
 
 @pytest.mark.slow
-@pytest.mark.version_independent
 class TestLoops(Contract, NormContract):
     @pytest.fixture(scope="class", params=["plain", "avx2", "avx512", "neon"])
     def kernels(self, request):

@@ -7,7 +7,7 @@ import torch
 
 import safe_ops
 
-from ..harness import DEVICE, DTYPES, assert_same
+from ..harness import DEVICE, DTYPES, assert_same, reseed
 
 
 @functools.cache
@@ -15,6 +15,11 @@ def op_infos():
     with torch.random.fork_rng(), torch.device("cpu"):  # Importing this sets the seed.
         from torch.testing._internal.common_methods_invocations import op_db
     return {info.name: info for info in op_db if not info.variant_test_name}
+
+
+def samples_of(info, dtype, requires_grad=False):
+    """Those of ``info.sample_inputs()``, which spends most of its time inspecting the stack."""
+    return list(info.sample_inputs_func(info, DEVICE, dtype, requires_grad))
 
 
 def _pair(name):
@@ -44,13 +49,13 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_opinfo_samples(backend, name, dtype):
-    samples = list(op_infos()[name].sample_inputs(DEVICE, dtype))
+    samples = samples_of(op_infos()[name], dtype)
     assert samples
     for sample in samples:
         for variant in (sample, sample.noncontiguous()):
             results = []
             for function in CASES[name]:
-                torch.manual_seed(1)
+                reseed(1)
                 x = variant.input.detach().requires_grad_()
                 out = function(x, *variant.args, **variant.kwargs)
                 results.append((out, *torch.autograd.grad(out, x, torch.full_like(out, 1.5))))

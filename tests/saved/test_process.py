@@ -56,7 +56,6 @@ def test_guard_outlives_the_hooks_that_it_was_started_in(extension):
 
 
 @pytest.mark.slow
-@pytest.mark.version_independent
 @each_backend
 def test_deep_graph_is_freed(backend_name):
     code = """

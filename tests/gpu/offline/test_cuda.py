@@ -42,42 +42,45 @@ def test_links_and_loads_with_no_compiler_and_starts_no_gpu(library, monkeypatch
     assert not torch.cuda.is_initialized()
 
 
-def test_builds_with_no_nvcc_and_then_needs_no_compiler(tmp_path):
-    for library in (native.load_cpu(), native_engine.load().extension):
-        shutil.copy(library.__file__, tmp_path)
+def without_nvcc(code, cache):
     hide = """
         import sys
         from safe_ops import __main__, _build
         from safe_ops._kernels import native
         _build.tools.TOOLKIT = "/nonexistent"
     """
-    variables = {
-        **NO_COMPILER,
-        "CUDA_HOME": None,
-        "CUDA_PATH": None,
-        "SAFE_OPS_CACHE_DIR": tmp_path,
-    }
-    run = python(
-        code=hide + "    sys.exit(__main__.main(['build', '--cuda-arch', '8.0', '9.0']))",
-        **variables,
-    )
+    variables = {**NO_COMPILER, "CUDA_HOME": None, "CUDA_PATH": None, "SAFE_OPS_CACHE_DIR": cache}
+    return python(code=f"{hide}    {code}", **variables)
+
+
+@pytest.fixture(scope="module")
+def nvrtc_cache(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("nvrtc")
+    for library in (native.load_cpu(), native_engine.load().extension):
+        shutil.copy(library.__file__, cache)
+    run = without_nvcc("sys.exit(__main__.main(['build', '--cuda-arch', '8.0', '9.0']))", cache)
     assert "using NVRTC" in run.stdout and run.stderr.count("compiling its nvrtc") == 2
-    load = "    sys.modules['cuda.bindings'] = None; native.cubin_for(86), native.cubin_for(90)"
-    assert python(code=hide + load, **variables).stderr == ""
-    (cubin,) = tmp_path.glob("nvrtc-*-sm90-*.cubin")
+    return cache
+
+
+def test_builds_with_no_nvcc_and_then_needs_no_compiler(nvrtc_cache):
+    load = "sys.modules['cuda.bindings'] = None; native.cubin_for(86), native.cubin_for(90)"
+    assert without_nvcc(load, nvrtc_cache).stderr == ""
+    (cubin,) = nvrtc_cache.glob("nvrtc-*-sm90-*.cubin")
     whole = cubin.read_bytes()
     cubin.write_bytes(whole[:-9])
-    python(code=hide + "    native.cubin_for(90)", **variables)
+    without_nvcc("native.cubin_for(90)", nvrtc_cache)
     assert len(cubin.read_bytes()) == len(whole)
 
 
 @pytest.mark.parametrize("compiler", ["nvcc", "nvrtc"])
 @pytest.mark.parametrize("architecture", [80, 90])
-def test_hot_kernels_move_128_bits_and_none_spills(library, compiler, architecture):
+def test_hot_kernels_move_128_bits_and_none_spills(library, nvrtc_cache, compiler, architecture):
     if compiler == "nvcc":
         kernels = functions(library, "--gpu-architecture", f"sm_{architecture}")
     else:
-        kernels = functions(_build.obtain(native.nvrtc_target(architecture)))
+        (cubin,) = nvrtc_cache.glob(f"nvrtc-*-sm{architecture}-*.cubin")
+        kernels = functions(cubin)
     maps = {name: code for name, code in kernels.items() if "MapThread" in name}
     (pack,) = (code for name, code in kernels.items() if "PackThread" in name)
     assert len(maps) == 4 * len(FORMULAS) and len(kernels) == len(maps) + 2 + 4 * 10
