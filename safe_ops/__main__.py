@@ -55,7 +55,7 @@ def report() -> int:
     print(f"safe_ops {__version__}, torch {torch.__version__}, Python {platform.python_version()}")
     if is_untested():
         print(f"This torch is newer than {NEWEST_TESTED}, the newest that has been tested.")
-    print(f"cache: {next(_build.cache_folders(), 'none')}")
+    print(f"cache: {_build.describe_cache()}")
     passed = [_report_on(device) for device in (torch.device("cpu"), *_gpus())]
     if not _gpus():
         print("cuda: torch sees no GPU")

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ._ops import autograd, checks, constants, draws, fx, node, norm, scatter, stock
-from ._ops.attempts import is_served, run_routed, try_activation, try_max_pool2d, try_node
+from ._autograd import readers
+from ._kernels import layout
+from ._ops import autograd, checks, compiled, constants, draws, fx, node, norm, scatter, stock
+from ._ops.attempts import is_served, run_dropout, try_activation, try_max_pool2d, try_node
 from ._ops.fill import fill
 from ._ops.inplace import prepare_write
 from ._ops.routing import Route, is_capturing_graph, is_recording, route, route_call
@@ -130,8 +132,10 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     tensor([0., 2.])
     """
     way, p = Route.EAGER if is_served(input) else route_call("dropout", input), constants.plain(p)
-    if way is not Route.STOCK and draws.is_covered(input, p, training):
-        return run_routed("dropout", way, "dropout", input, inplace, *draws.draw(input, p, inplace))
+    if way is Route.EAGER and draws.is_covered(input, p, training):
+        return run_dropout("dropout", input, inplace, *draws.draw(input, p, inplace))
+    if way is Route.COMPILED and inplace and training:
+        compiled.before_write_(input)
     if way is Route.EAGER and inplace and training and p == 1:
         prepare_write("dropout", input, is_recording(input))
     return original.dropout(input, p, training, inplace)
@@ -152,11 +156,11 @@ def relu_dropout(
     way, p = Route.EAGER if is_served(input) else route_call(op, input), constants.plain(p)
     if way is Route.STOCK or not 0 <= p <= 1:
         return stock.relu_dropout(input, p, training, inplace)
-    if not draws.is_covered(input, p, training):
+    if way is Route.COMPILED or not draws.is_covered(input, p, training):
         return dropout(relu(input, inplace), p, training, inplace)
     # Stock draws for what it is given, which after a relu is a fresh dense tensor.
     like = torch.empty_like(input) if input.is_cuda else input
-    return run_routed(op, way, op, input, inplace, *draws.draw(like, p, inplace))
+    return run_dropout(op, input, inplace, *draws.draw(like, p, inplace))
 
 
 @_scripts_as(stock.masked_fill)
@@ -213,15 +217,16 @@ def add_relu(input: Tensor, other: Tensor, *, inplace: bool = False) -> Tensor:
             return relu(input + other)
         return stock.add_relu(input, other, inplace)
     shape = checks.broadcast_shape(op, "other", input, other, inplace)
+    if way is Route.COMPILED:
+        return compiled.run(lambda: stock.add_relu(input, other, inplace), input, inplace)
     if (other.dtype, other.device) != (input.dtype, input.device) or shape != list(input.shape):
         # Leave type promotion, and the layout of a widened input, to stock's sum.
         if not inplace:
-            return relu(input + other, inplace=True)
+            return relu(input + other)
         out = relu(input.clone().add_(other), inplace=True)  # Only the last step may write.
-        if way is Route.EAGER:
-            prepare_write(op, input, is_recording(input, other))
-        return input.copy_(out)
-    return autograd.run(op, way, op, input, inplace, other)
+        prepare_write(op, input, is_recording(input, other))
+        return readers.watch(input.copy_(out), input, is_input=False)
+    return autograd.run(op, op, input, inplace, other)
 
 
 @_scripts_as(stock.scatter_onehot)
@@ -345,14 +350,14 @@ def batch_norm_act(
     slope = constants.plain(negative_slope)
     # After a residual, only the sum itself can tell a smooth activation's slope.
     fused = None if residual is not None and activation in norm.SMOOTH else activation
-    out = norm.try_batch_norm(input, *options, fused, slope, residual)
+    out = norm.try_batch_norm(input, *options, fused, slope, residual, False)
     if out is None:
         if residual is not None:
             norm.check_residual(op, input, residual)
         out = stock.batch_norm_act(input, *options, None, slope, residual)  # type: ignore[call-arg]
     elif fused == activation:
         return out
-    inplace = route(out) is Route.EAGER
+    inplace = route(out) is Route.EAGER and layout.is_settled(out)
     if activation == "leaky_relu":
         return leaky_relu(out, slope, inplace)
     if activation in ("relu", "relu6"):

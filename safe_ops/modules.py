@@ -4,19 +4,12 @@ Calling a class that has a namesake in ``torch.nn`` gives a layer of that class,
 ``forward`` below. _ops/marks.py says why.
 """
 
-import sys
-from collections.abc import Iterator
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from ._ops.fx import call_as_stock
 from ._ops.marks import StandsForStock
-from ._ops.norm import check_activation
-from ._torch.stock import activation_named
 from .functional import (
-    batch_norm_act,
     dropout,
     hardtanh,
     leaky_relu,
@@ -26,6 +19,7 @@ from .functional import (
     scatter_onehot,
     threshold,
 )
+from .norm_modules import SafeBatchNormAct1d, SafeBatchNormAct2d, SafeBatchNormAct3d
 
 __all__ = [
     "SafeBatchNormAct1d",
@@ -153,93 +147,3 @@ class SafeScatterOneHot(nn.Module):
     def extra_repr(self) -> str:
         options = [f"{name}=True" for name in ("hard", "inplace") if getattr(self, name)]
         return ", ".join([f"dim={self.dim}", *[f"k={self.k}"] * (self.k != 1), *options])
-
-
-class _BatchNormAct(nn.Module):
-    """What the three below add to stock's classes."""
-
-    __constants__ = (*nn.BatchNorm2d.__constants__, "activation", "negative_slope")
-
-    def __init__(
-        self,
-        num_features: int,
-        eps: float = 1e-5,
-        momentum: float | None = 0.1,
-        affine: bool = True,
-        track_running_stats: bool = True,
-        device: Any = None,
-        dtype: torch.dtype | None = None,
-        *,
-        activation: str | None = "relu",
-        negative_slope: float = 0.01,
-    ) -> None:
-        check_activation(type(self).__name__, activation, negative_slope)
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
-        self.activation, self.negative_slope = activation, float(negative_slope)
-
-    def forward(self: Any, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102  TorchScript skips only this form.
-            if isinstance(x, torch.fx.Proxy):
-                return _trace_norm(self, x, residual)
-        self._check_input_dim(x)
-        count = self.num_batches_tracked
-        tracks = self.training and self.track_running_stats
-        momentum = 0.0 if self.momentum is None else self.momentum
-        if self.momentum is None and tracks and count is not None:
-            momentum = 1.0 / (float(count) + 1)
-        reads = tracks or not self.training
-        out = batch_norm_act(
-            x,
-            self.running_mean if reads else None,
-            self.running_var if reads else None,
-            self.weight,
-            self.bias,
-            self.training or (self.running_mean is None and self.running_var is None),
-            momentum,
-            self.eps,
-            activation=self.activation,
-            negative_slope=self.negative_slope,
-            residual=residual,
-        )
-        if tracks and count is not None:  # A call that fails does not count.
-            count.add_(1)
-        return out
-
-    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
-        if sys._getframe(1).f_code is nn.SyncBatchNorm.convert_sync_batchnorm.__code__:
-            raise TypeError(
-                f"convert_sync_batchnorm() would drop the activation of {type(self).__name__}. "
-                "Use a stock batch norm and a separate activation."
-            )
-        return super().named_children()
-
-    def extra_repr(self) -> str:
-        slope = f", negative_slope={self.negative_slope}" * (self.activation == "leaky_relu")
-        return f"{super().extra_repr()}, activation={self.activation!r}{slope}"
-
-
-def _trace_norm(layer: _BatchNormAct, x: Any, residual: Any) -> Tensor:
-    stock = next(cls for cls in type(layer).__mro__ if cls.__module__.startswith("torch."))
-    out = call_as_stock(layer, stock, x)
-    out = out if residual is None else out + residual
-    return activation_named(out, layer.activation, layer.negative_slope)
-
-
-class SafeBatchNormAct1d(_BatchNormAct, nn.BatchNorm1d):  # type: ignore[misc]
-    """An :class:`torch.nn.BatchNorm1d` fused with an activation. See :func:`batch_norm_act`."""
-
-
-class SafeBatchNormAct2d(_BatchNormAct, nn.BatchNorm2d):  # type: ignore[misc]
-    """An :class:`torch.nn.BatchNorm2d` fused with an activation. See :func:`batch_norm_act`.
-
-    It is called with ``(x, residual=None)``, and loads a stock batch norm's ``state_dict``.
-
-    >>> layer = SafeBatchNormAct2d(3, activation="silu")
-    >>> layer.load_state_dict(nn.BatchNorm2d(3).state_dict())
-    <All keys matched successfully>
-    >>> layer(torch.randn(2, 3, 4, 4)).mul_(2).sum().backward()
-    """
-
-
-class SafeBatchNormAct3d(_BatchNormAct, nn.BatchNorm3d):  # type: ignore[misc]
-    """An :class:`torch.nn.BatchNorm3d` fused with an activation. See :func:`batch_norm_act`."""

@@ -65,7 +65,7 @@ def _scatter(x, index=None, dim=-1):
 
 
 def _hard(x):
-    out = x.clone()
+    out = x.clone(memory_format=torch.contiguous_format)
     out.detach().copy_(torch.zeros_like(x).scatter(-1, x.argmax(-1, keepdim=True), 1))
     return out
 

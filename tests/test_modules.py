@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 from pathlib import Path
 
@@ -33,6 +34,12 @@ def test_mirrors_its_stock_class(backend, name, arguments, inplace):
         results.append((total, torch.autograd.grad(total, x)))
     for result in results[1:]:
         assert_same(result, results[0])
+
+
+@pytest.mark.parametrize("name", sorted({name for name, _ in MIRRORS}))
+def test_has_the_signature_of_its_stock_class(name):
+    ours, stocks = getattr(safe_ops, f"Safe{name}"), getattr(nn, name)
+    assert inspect.signature(ours).parameters == inspect.signature(stocks).parameters
 
 
 def test_options_of_our_own_are_passed_on(backend):

@@ -230,10 +230,10 @@ def test_override_reaches_stock():
 
 def test_watched_version_holds_no_memory():
     x = torch.ones(2)
-    moved, moved_twice = internals.watch_version(x), internals.watch_version(x, moves=1)
+    moved, read = internals.watch_version(x), internals.version_reader(x)
     assert not moved() and internals.tensors_on(x.untyped_storage()) == 1
     x[0] = 2
-    assert moved() and not moved_twice()
+    assert moved() and read() == 1
 
 
 def test_tables_of_a_module():

@@ -1,5 +1,6 @@
 // The C++ twin of safe_ops/_ops/autograd.py.
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
@@ -14,6 +15,16 @@ namespace {
 
 // Up to this size, writing out a broadcast addend costs less than a call from Python.
 constexpr int64_t kMostSpeltOut = 1 << 16;
+
+// How stock's op behaves, as describe_stock() has been told.
+enum class Saved { kNothing, kInput, kOutput, kOperand };
+enum class Strides { kPointwise, kPreserved, kContiguous, kComposite };
+struct Stock {
+  std::array<Saved, 2> saves;  // Out of place, and in place.
+  Strides result;
+  bool follows_grad;
+};
+std::array<Stock, Formulas::kCount> stocks{};
 
 // The second input is the addend, or the mask of a gated formula.
 Replay replay_of(const Call& call, const Order& order) {
@@ -100,38 +111,65 @@ bool takes(const at::Tensor& x, const Call& call, const at::Tensor& operand) {
          (operand.sizes() == x.sizes() || x.numel() <= kMostSpeltOut);
 }
 
-bool stock_saves_output(int formula, bool inplace) {
-  return formula == Formulas::code<Relu>() || formula == Formulas::code<AddRelu>() ||
-         (formula == Formulas::code<LeakyRelu>() && inplace);
+// A tensor with the strides of stock's result, or undefined if Python must find those.
+at::Tensor empty_result(const at::Tensor& x, Strides strides) {
+  if (strides == Strides::kComposite && !is_settled(x)) return {};
+  if (strides != Strides::kPreserved || is_settled(x)) {
+    if (strides == Strides::kContiguous || x.is_contiguous())
+      return empty_in_order(x, usual_order(x.dim()));
+    if (x.is_contiguous(at::MemoryFormat::ChannelsLast))
+      return empty_in_order(x, {0, 2, 3, 1});
+  }
+  const at::AutoDispatchBelowADInplaceOrView below;
+  return at::empty_like(x);
 }
 
 }  // namespace
 
+void describe_stock(std::string_view formula, std::optional<std::string> saves,
+                    std::optional<std::string> saves_in_place, std::string_view result,
+                    bool follows_grad) {
+  const auto read = [](const std::optional<std::string>& name) {
+    return name == "input"     ? Saved::kInput
+           : name == "output"  ? Saved::kOutput
+           : name == "operand" ? Saved::kOperand
+                               : Saved::kNothing;
+  };
+  stocks[code_of(formula)] = {{read(saves), read(saves_in_place)},
+                              result == "preserved"    ? Strides::kPreserved
+                              : result == "contiguous" ? Strides::kContiguous
+                              : result == "composite"  ? Strides::kComposite
+                                                       : Strides::kPointwise,
+                              follows_grad};
+}
+
 at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
-                        const at::Tensor& operand) {
+                        const at::Tensor& operand, const at::Tensor* saved) {
   if (!takes(x, call, operand)) return {};
   const Traits& traits = traits_of(call.formula);
   const at::Tensor other = traits.binary ? operand : at::Tensor();
   const bool record = is_recording() &&
                       (x.requires_grad() || (other.defined() && other.requires_grad()));
   if (inplace && !can_write(x, other, record)) return {};
+  const Stock& stock = stocks[call.formula];
+  const at::Tensor out = inplace ? x : empty_result(x, stock.result);
+  if (!out.defined()) return {};
 
   python::Producer producer = record && inplace ? python::spare_producer(x) : nullptr;
   RECORD_FUNCTION(inplace ? "safe_ops::activate_" : "safe_ops::activate",
                   (std::array<c10::IValue, 2>{x, operand}),
                   at::sequence_number::peek());
-  const Order order = order_of(x);
+  const Order order = order_of(out);
   const bool fills = record && call.formula == Formulas::code<MaskedFill>();
   const at::Tensor own_flags = fills ? flags_to_keep(x, operand) : at::Tensor();
   python::Producer node;
   if (own_flags.defined()) {
-    node = fill_backward(own_flags.sizes(), order);
+    node = fill_backward(own_flags.sizes());
   } else if (record) {
     const auto masked = make_node<MaskBackward>();
     masked->call = {traits.backward, call.a, call.a};
-    masked->follows_grad = call.formula == Formulas::code<Hardtanh>() ||
-                           call.formula == Formulas::code<Dropout>() ||
-                           (traits.binary && inplace && x.is_view());
+    masked->follows_grad =
+        stock.follows_grad || (traits.binary && inplace && x.is_view());
     masked->live = 1 + other.defined();
     masked->inputs_are_anchors = traits.anchored;
     node = masked;
@@ -144,7 +182,7 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
 
   const at::Tensor saved_order =
       record && !own_flags.defined() ? order_tensor(order) : at::Tensor();
-  at::Tensor out, mask, kept;
+  at::Tensor mask, kept;
   const auto kernels = [&] {
     if (traits.gate != Gate::kNone) {
       mask = spread_mask(operand, traits.gate == Gate::kBlock, x.sizes(), order);
@@ -156,9 +194,7 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
     if (second.defined())
       second = in_order(second.sizes() == x.sizes() ? second : second.expand(x.sizes()),
                         order);
-    const at::Tensor dense = in_order(x, order);
-    out = inplace || !dense.is_same(x) ? dense : empty_in_order(x, order);
-    map(call, dense, second, 1, out, mask);
+    map(call, is_in_order(x, order) ? x : out.copy_(x), second, 1, out, mask);
   };
   const auto run = [&](bool is_wanted) {
     run_kernels(x, inplace, kernels);
@@ -170,8 +206,11 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
   run_recorded({inputs.data(), size_t{1} + other.defined()}, record, run);
   if (!record) return out;
   Backward::attach(node, out, inplace, {kept, saved_order});
-  if (stock_saves_output(call.formula, inplace))
-    static_cast<Backward&>(*node).output.emplace(out);
+  readers::Watch& watch = static_cast<Backward&>(*node).watch;
+  if (stock.saves[inplace] == Saved::kOutput) watch.add_output(out);
+  if (stock.saves[inplace] == Saved::kInput) watch.add_input(x);
+  if (stock.saves[inplace] == Saved::kOperand)
+    watch.add_input(saved ? *saved : operand);
   return out;
 }
 

@@ -97,8 +97,7 @@ Order read_order(const at::Tensor& saved, int64_t dim) {
   const at::Tensor t = saved.is_cpu() ? saved.contiguous() : saved.cpu();
   const uint8_t* bytes = t.const_data_ptr<uint8_t>();
   const Order order(bytes, bytes + t.numel());
-  Order all(dim);
-  std::iota(all.begin(), all.end(), 0);
+  const Order all = usual_order(dim);
   TORCH_CHECK(std::is_permutation(order.begin(), order.end(), all.begin(), all.end()),
               "safe_ops: the saved order does not fit a gradient of ", dim,
               " dimensions");
@@ -147,7 +146,7 @@ variable_list Backward::apply(variable_list&& grads) {
   if (!grad.defined()) return results;
   Tensors kept;
   for (const auto& variable : kept_) kept.push_back(variable.unpack());
-  if (output) output->check(kept_[0]);
+  watch.check(*this, kept_[0]);
   Wanted wanted;
   for (size_t i = 0; i < results.size(); ++i) wanted[i] = task_should_compute_output(i);
   gradients(grad, kept, wanted, results);

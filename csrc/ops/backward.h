@@ -64,7 +64,7 @@ class Backward : public autograd::Node {
   // A node that Python has seen is freed by recursion, and a long chain of them would
   // overflow the stack. So this one keeps its spared producer, and frees it in a loop.
   python::Producer producer;
-  std::optional<readers::Output> output;  // Only where stock would check the output.
+  readers::Watch watch;
 
  protected:
   // All that gradients() reads of the node, and a node with the same that is in no

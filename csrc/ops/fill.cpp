@@ -8,14 +8,11 @@ namespace {
 
 struct FillBackward final : LinearBackward {
   at::DimVector shape;  // Of the flags.
-  Order order;          // The gradient's layout. The bits do not depend on it.
 
   std::vector<int64_t> settings() const override {
-    std::vector<int64_t> all(shape.begin(), shape.end());
-    all.insert(all.end(), order.begin(), order.end());
-    return all;
+    return {shape.begin(), shape.end()};
   }
-  python::Producer blank() const override { return fill_backward(shape, order); }
+  python::Producer blank() const override { return fill_backward(shape); }
 
   std::string name() const override { return "SafeFillBackward"; }
 
@@ -27,6 +24,7 @@ struct FillBackward final : LinearBackward {
     const bool spent = is_spent(grad);
     const at::Tensor passes = at::empty(shape, bytes.options().dtype(at::kByte));
     fold(passes, 1, bytes.contiguous(), true);
+    const Order order = usual_order(grad.dim());  // As stock's gradient has.
     const at::Tensor dense = in_order(grad, order);
     const at::Tensor out =
         spent || !dense.is_same(grad) ? dense : empty_in_order(grad, order);
@@ -37,7 +35,7 @@ struct FillBackward final : LinearBackward {
 
   at::Tensor pull_in_python(const at::Tensor& grad, const at::Tensor& bytes,
                             const at::Tensor&) const override {
-    return python::clear_filled(grad, bytes, shape, order);
+    return python::clear_filled(grad, bytes, shape);
   }
 };
 
@@ -85,10 +83,9 @@ at::Tensor folded(const at::Tensor& flags) {
   return bytes;
 }
 
-python::Producer fill_backward(at::IntArrayRef shape, const Order& order) {
+python::Producer fill_backward(at::IntArrayRef shape) {
   const auto node = make_node<FillBackward>();
   node->shape = at::DimVector(shape);
-  node->order = order;
   return node;
 }
 

@@ -13,9 +13,14 @@ namespace safe_ops {
 
 using Order = at::DimVector;
 
-inline Order order_of(const at::Tensor& t) {
-  Order order(t.dim());
+inline Order usual_order(int64_t dims) {
+  Order order(dims);
   std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
+inline Order order_of(const at::Tensor& t) {
+  Order order = usual_order(t.dim());
   if (t.is_contiguous()) return order;
   const auto strides = t.strides();
   std::stable_sort(order.begin(), order.end(),
@@ -64,17 +69,25 @@ inline at::Tensor unexpanded(at::Tensor t) {
   return t;
 }
 
+// Whether a chain of pointwise ops on t gives the strides that one op does.
+inline bool is_settled(const at::Tensor& t) {
+  if (std::ranges::all_of(t.sizes(), [](int64_t size) { return size > 1; }))
+    return !std::ranges::count(t.strides(), 0);
+  const bool is_planar = t.is_contiguous() || t.dim() != 4;
+  return t.strides().equals(
+      dense_strides(t.sizes(), is_planar ? usual_order(t.dim()) : Order{0, 2, 3, 1}));
+}
+
+inline bool is_in_order(const at::Tensor& t, const Order& order) {
+  const auto wanted = dense_strides(t.sizes(), order);
+  for (int64_t d = 0; d < t.dim(); ++d)
+    if (t.size(d) > 1 && t.stride(d) != wanted[d]) return t.numel() == 0;
+  return true;
+}
+
 // t itself if it is dense in this order, or else a copy that is.
 inline at::Tensor in_order(const at::Tensor& t, const Order& order) {
-  const auto wanted = dense_strides(t.sizes(), order);
-  for (int64_t d = 0; d < t.dim(); ++d) {
-    if (t.size(d) > 1 && t.stride(d) != wanted[d] && t.numel() > 0) {
-      at::Tensor copy = empty_in_order(t, order);
-      copy.copy_(t);
-      return copy;
-    }
-  }
-  return t;
+  return is_in_order(t, order) ? t : empty_in_order(t, order).copy_(t);
 }
 
 }  // namespace safe_ops

@@ -28,10 +28,16 @@ void set_write_listener(WriteListener listener);
 // And recompute() hears of their results through this.
 void set_recorder(Recorder recorder);
 
+// Hands over the last fields of a row of safe_ops/_kernels/formulas.py.
+void describe_stock(std::string_view formula, std::optional<std::string> saves,
+                    std::optional<std::string> saves_in_place, std::string_view result,
+                    bool follows_grad);
+
 // Runs a formula. operand is the second input of a binary one, or the flags of a gated
-// one.
+// one. If stock's op would save another tensor in the operand's place, that is given
+// too.
 at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
-                        const at::Tensor& operand);
+                        const at::Tensor& operand, const at::Tensor* saved = nullptr);
 
 at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& index,
                        int64_t k, bool hard, bool inplace);
@@ -44,7 +50,8 @@ struct NormInputs {
   at::Tensor x, weight, bias, residual, mean, var;
 };
 at::Tensor try_batch_norm(const NormInputs& inputs, bool training, double momentum,
-                          double eps, std::string_view activation, double slope);
+                          double eps, std::string_view activation, double slope,
+                          bool inplace);
 void define_norm_operators();
 
 }  // namespace safe_ops

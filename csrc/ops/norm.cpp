@@ -159,9 +159,21 @@ bool takes(const NormInputs& in, const NormCall& call) {
          (trains && running->is_inference() && !c10::InferenceMode::is_enabled())))
       return false;
   }
+  // Stock's next op would give other strides to a result that is in both layouts at
+  // once, and a sum takes the residual's in the dimensions of size 1. On a GPU, stock's
+  // norms differ in what they make of unusual strides.
+  const Order order = norm_order(x);
+  const auto has_results_strides = [&](const at::Tensor& t) {
+    return t.strides().equals(dense_strides(x.sizes(), order));
+  };
+  const bool is_in_both =
+      order[1] != 1 && (x.size(1) == 1 || x.numel() == x.size(0) * x.size(1));
+  if (is_in_both || (!x.is_cpu() && !has_results_strides(x))) return false;
   return !residual.defined() ||
          (is_plain(residual) && !is_smooth(call.act) && residual.sizes() == x.sizes() &&
-          residual.scalar_type() == x.scalar_type() && residual.device() == x.device());
+          residual.scalar_type() == x.scalar_type() &&
+          residual.device() == x.device() &&
+          (has_results_strides(residual) || !std::ranges::count(x.sizes(), 1)));
 }
 
 }  // namespace
@@ -176,7 +188,8 @@ bool is_norm_served(const at::Tensor& x) {
 }
 
 at::Tensor try_batch_norm(const NormInputs& in, bool training, double momentum,
-                          double eps, std::string_view activation, double slope) {
+                          double eps, std::string_view activation, double slope,
+                          bool inplace) {
   NormCall call{{},
                 act_named(activation),
                 training ? Source::kBatch : Source::kRunning,
@@ -220,7 +233,10 @@ at::Tensor try_batch_norm(const NormInputs& in, bool training, double momentum,
       node, out, false,
       {statistics, keeps_input ? in.x : none, in.weight, keeps_mask ? mask : none,
        keeps_mask || !keeps_input ? order_tensor(order) : none});
-  if (call.act == Act::kRelu || call.act == Act::kLeakyRelu) node->output.emplace(out);
+  if (call.act == Act::kRelu || (call.act == Act::kLeakyRelu && inplace))
+    node->watch.add_output(out);
+  for (const at::Tensor& t : {keeps_input ? none : in.x, in.mean, in.var})
+    node->watch.add_input(t);
   return out;
 }
 

@@ -57,9 +57,11 @@ Optional if_defined(const at::Tensor& t) {
 }  // namespace
 
 Order norm_order(const at::Tensor& x) {
-  Order order(x.dim());
-  std::iota(order.begin(), order.end(), 0);
-  if (!x.is_contiguous() && x.suggest_memory_format() != at::MemoryFormat::Contiguous)
+  using at::MemoryFormat;
+  Order order = usual_order(x.dim());
+  if (!x.is_contiguous() && (x.is_contiguous(MemoryFormat::ChannelsLast) ||
+                             x.is_contiguous(MemoryFormat::ChannelsLast3d) ||
+                             x.suggest_memory_format() != MemoryFormat::Contiguous))
     std::rotate(order.begin() + 1, order.begin() + 2, order.end());
   return order;
 }

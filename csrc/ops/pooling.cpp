@@ -78,15 +78,12 @@ struct MaxPoolBackward final : LinearBackward {
 
 }  // namespace
 
-at::Tensor try_max_pool(const at::Tensor& x, const Window& window, bool ceil_mode,
+at::Tensor try_max_pool(const at::Tensor& input, const Window& window, bool ceil_mode,
                         bool relu) {
-  if (!is_served(x) || !is_recording() || !x.requires_grad() || !x.numel()) return {};
-  if (x.dim() == 3) {
-    const at::Tensor out =
-        try_max_pool(x.contiguous().unsqueeze(0), window, ceil_mode, relu);
-    return out.defined() ? out.squeeze(0) : out;
-  }
-  if (x.dim() != 4) return {};
+  if (!is_served(input) || !is_recording() || !input.requires_grad() || !input.numel())
+    return {};
+  const at::Tensor x = input.dim() == 3 ? input.contiguous().unsqueeze(0) : input;
+  if (x.dim() != 4 || (relu && !is_settled(input))) return {};
   const at::DimVector sizes{x.size(0), x.size(1),
                             windows_along(0, x.size(2), window, ceil_mode),
                             windows_along(1, x.size(3), window, ceil_mode)};
@@ -103,7 +100,7 @@ at::Tensor try_max_pool(const at::Tensor& x, const Window& window, bool ceil_mod
   while (node->bits > 1 && window[0][0] * window[0][1] + relu <= 1 << node->bits / 2)
     node->bits /= 2;
 
-  const Order order = image_order(x);
+  const Order order = image_order(input);
   at::Tensor out, packed;
   run_kernels(x, false, [&] {
     out = allocate(sizes, dense_strides(sizes, order), x, x.scalar_type());
@@ -116,7 +113,8 @@ at::Tensor try_max_pool(const at::Tensor& x, const Window& window, bool ceil_mod
     fold(places, node->bits, packed, false);
   });
   Backward::attach(node, out, false, {packed, order_tensor(order)});
-  return out;
+  if (!relu) node->watch.add_input(input);
+  return input.dim() == 3 ? out.squeeze(0) : out;
 }
 
 }  // namespace safe_ops

@@ -22,7 +22,7 @@ namespace {
 
 struct Callbacks {
   py::object spare_producer, slot_names, apply_mask, clear_filled, clear_winners,
-      unpool, norm_gradients, roots, judge_readers, patched;
+      unpool, norm_gradients, judge, patched;
 };
 Callbacks& callbacks = *new Callbacks;  // Never destroyed: Python may be gone at exit.
 
@@ -152,10 +152,10 @@ PyObject* serves(PyObject*, PyObject* const* args, Py_ssize_t count) {
 }
 
 // batch_norm(x, mean, var, weight, bias, training, momentum, eps, activation, slope,
-// residual)
+// residual, inplace)
 PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 11, "batch_norm() takes eleven arguments");
+  TORCH_CHECK_TYPE(count == 12, "batch_norm() takes twelve arguments");
   NormInputs in;
   double momentum = 0, eps = 0, slope = 0;
   if (!read_optional(args[0], in.x) || !in.x.defined() ||
@@ -168,7 +168,8 @@ PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
   const std::string_view activation =
       args[8] == Py_None ? "none" : THPUtils_unpackStringView(args[8]);
   return without_gil([&] {
-    return try_batch_norm(in, args[5] == Py_True, momentum, eps, activation, slope);
+    return try_batch_norm(in, args[5] == Py_True, momentum, eps, activation, slope,
+                          args[11] == Py_True);
   });
   END_HANDLE_TH_ERRORS
 }
@@ -209,8 +210,8 @@ at::Tensor python::apply_mask(const at::Tensor& grad, const at::Tensor& mask,
 }
 
 at::Tensor python::clear_filled(const at::Tensor& grad, const at::Tensor& packed,
-                                at::IntArrayRef shape, at::IntArrayRef order) {
-  return call_back(callbacks.clear_filled, grad, packed, shape.vec(), order.vec());
+                                at::IntArrayRef shape) {
+  return call_back(callbacks.clear_filled, grad, packed, shape.vec());
 }
 
 at::Tensor python::clear_winners(const at::Tensor& grad, const at::Tensor& index,
@@ -251,25 +252,15 @@ at::Tensor python::patched(const char* op, c10::DispatchKeySet keys,
   return out;
 }
 
-std::vector<at::Tensor> python::backward_roots() {
-  std::vector<at::Tensor> roots;
-  with_python([&] { roots = callbacks.roots().cast<std::vector<at::Tensor>>(); });
-  return roots;
-}
-
-void python::judge_readers(const torch::autograd::SavedVariable& mask, int64_t block,
-                           int64_t storage, const std::vector<uint64_t>& nodes,
-                           const std::vector<torch::autograd::Node*>& functions) {
+void python::judge(const torch::autograd::SavedVariable& kept, bool may_be_hooked,
+                   const readers::Overwrite& o) {
   with_python([&] {
     py::object unpack = py::none();
-    if (const auto hooked = mask.retrieve_unpack_hook_data())
+    if (const auto hooked = kept.retrieve_unpack_hook_data())
       unpack = py::reinterpret_borrow<py::object>(
           hooked->first.ptr(&hooked->first.pyinterpreter()));
-    py::list contexts;
-    for (torch::autograd::Node* node : functions)
-      contexts.append(py::reinterpret_steal<py::object>(
-          torch::autograd::functionToPyObject(node->getptr())));
-    callbacks.judge_readers(unpack, block, storage, nodes, contexts);
+    callbacks.judge(unpack, may_be_hooked, o.storage, o.memory, o.version, o.made,
+                    o.later, o.earlier, o.earlier_at);
   });
 }
 
@@ -312,13 +303,9 @@ void bind_autograd(py::module_& module) {
                callbacks.unpool = std::move(unpool);
              });
   module.def("connect_readers",
-             [](uintptr_t latest_block, std::set<std::string> view_nodes,
-                py::object roots, py::object judge) {
-               callbacks.roots = std::move(roots);
-               callbacks.judge_readers = std::move(judge);
-               readers::connect(reinterpret_cast<const int64_t*>(latest_block),
-                                std::move(view_nodes));
-             });
+             [](py::object judge) { callbacks.judge = std::move(judge); });
+  module.def("note_reader", readers::note);
+  module.def("describe_stock", describe_stock);
   module.def("install_patch", [](const std::string& op, py::object patched) {
     callbacks.patched = std::move(patched);
     return patch::install(op);

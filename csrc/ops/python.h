@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include "primitives.h"
+#include "readers.h"
 
 namespace safe_ops::python {
 
@@ -21,7 +22,7 @@ at::Tensor apply_mask(const at::Tensor& grad, const at::Tensor& mask,
                       const at::Tensor& order, const Call& call,
                       const std::vector<at::Tensor>& anchored_to);
 at::Tensor clear_filled(const at::Tensor& grad, const at::Tensor& packed,
-                        at::IntArrayRef shape, at::IntArrayRef order);
+                        at::IntArrayRef shape);
 at::Tensor clear_winners(const at::Tensor& grad, const at::Tensor& index, int64_t dim);
 at::Tensor unpool(const at::Tensor& grad, const at::Tensor& packed,
                   const at::Tensor& order, const Window& window,
@@ -37,10 +38,8 @@ std::vector<at::Tensor> norm_gradients(const std::vector<at::Tensor>& tensors,
 at::Tensor patched(const char* op, c10::DispatchKeySet keys,
                    std::vector<c10::IValue> arguments);
 
-// roots() and judge() of safe_ops/_autograd/readers.py.
-std::vector<at::Tensor> backward_roots();
-void judge_readers(const torch::autograd::SavedVariable& mask, int64_t block,
-                   int64_t storage, const std::vector<uint64_t>& nodes,
-                   const std::vector<torch::autograd::Node*>& functions);
+// judge() of safe_ops/_autograd/readers.py.
+void judge(const torch::autograd::SavedVariable& kept, bool may_be_hooked,
+           const readers::Overwrite& overwrite);
 
 }  // namespace safe_ops::python

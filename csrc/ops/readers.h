@@ -1,29 +1,55 @@
-// Finds the nodes that read an activation's output before it was overwritten.
-// safe_ops/_autograd/readers.py gives the reason, and judges them.
+// A node's watch on the tensors that stock's op would have saved. Note [Unchecked
+// readers] in safe_ops/_autograd/readers.py has the rules, and that file applies them.
 #pragma once
 
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/saved_variable.h>
-
-#include <set>
 
 namespace safe_ops::readers {
 
-// The number of the latest block of saved-tensor hooks, and the names of views' nodes.
-void connect(const int64_t* latest_block, std::set<std::string> view_nodes);
+// A reader of this kind has appeared. Python numbers the kinds, from 1.
+void note(int reader);
 
-// What a node keeps of its output. It holds no memory.
-class Output {
+// The fields of Overwrite in readers.py.
+struct Overwrite {
+  int64_t storage;
+  std::optional<c10::Storage> memory;
+  int64_t version, made;
+  int later, earlier;
+  uint64_t earlier_at;
+};
+
+// It holds no memory.
+class Watch {
  public:
-  explicit Output(const at::Tensor& t);
-  // In the node's backward, given its mask: raises if an unchecked reader was misled.
-  void check(const torch::autograd::SavedVariable& mask) const;
-  // The same under compiled autograd, which shows no graph.
-  void check_without_graph() const;
+  Watch() = default;
+  Watch(const Watch&) = delete;
+  ~Watch();
+
+  // Call these once the op has done its own writing. The tensor may be undefined.
+  void add_input(const at::Tensor& t) { add(t, true); }
+  void add_output(const at::Tensor& t) { add(t, false); }
+  // In the node's backward. kept shows the saved-tensor hooks that the op ran under.
+  void check(const torch::autograd::Node& node,
+             const torch::autograd::SavedVariable& kept) const;
 
  private:
-  c10::VariableVersion counter_;
-  uint32_t version_;
-  int64_t block_, storage_;
+  friend void note(int reader);
+  void add(const at::Tensor& t, bool is_input);
+  void unlink();
+
+  struct Entry {
+    c10::VariableVersion counter;
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    uint32_t version, version_at_reader;
+    int64_t made;
+    int earlier;
+    uint64_t earlier_at;
+  };
+  c10::SmallVector<Entry, 1> entries_;
+  int later_ = 0;
+  // Its place in the list of those that have met no reader yet.
+  Watch *next_ = nullptr, **link_ = nullptr;
 };
 
 }  // namespace safe_ops::readers

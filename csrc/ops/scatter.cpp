@@ -53,7 +53,7 @@ struct ScatterBackward final : LinearBackward {
     if (hard) return grad;
     if (is_recording() && grad.requires_grad()) return {};
     const at::AutoDispatchBelowADInplaceOrView below;
-    const Order order = order_of(grad);
+    const Order order = usual_order(grad.dim());
     const at::Tensor out = is_spent(grad) ? in_order(grad, order) : copied(grad, order);
     put(out, lines_in(out.sizes(), dim, order),
         in_order(for_each_line(index.to(at::kLong), out, dim), order), 0);
@@ -100,20 +100,24 @@ at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& given
   if (k < 1 || k > (given.defined() ? 1 : x.size(dim))) return {};
   RECORD_FUNCTION("safe_ops::scatter_onehot", (std::array<c10::IValue, 2>{x, given}),
                   at::sequence_number::peek());
-  const Order order = order_of(x);
+  const Order order = inplace ? order_of(x) : usual_order(x.dim());
   const auto lines = lines_in(x.sizes(), dim, order);
   at::Tensor index = given.defined() ? checked(given, x, dim) : given, out;
   if (given.defined() && !index.defined()) return {};
   if (!given.defined()) {
     const at::DimVector shape = with_size(x.sizes(), dim, k);
-    index = allocate(shape, dense_strides(shape, order), x, at::kLong);
-    run_kernels(x, false, [&] { argmax(in_order(x, order), lines, index); });
+    const Order own = order_of(x);
+    index = allocate(shape, dense_strides(shape, own), x, at::kLong);
+    run_kernels(x, false, [&] {
+      argmax(in_order(x, own), lines_in(x.sizes(), dim, own), index);
+    });
   }
   const int64_t index_bytes = index.numel() * c10::elementSize(narrowest(x.size(dim)));
   if (record && !hard && x.numel() < 8 * index_bytes) {  // A mask is smaller.
     const at::Tensor flags =
         at::zeros_like(x, at::kBool).scatter_(dim, for_each_line(index, x, dim), true);
-    return try_activate(x, {Formulas::code<MaskedFill>(), 1, 0}, inplace, flags);
+    return try_activate(x, {Formulas::code<MaskedFill>(), 1, 0}, inplace, flags,
+                        &given);
   }
 
   decltype(make_node<ScatterBackward>()) node;
@@ -134,7 +138,9 @@ at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& given
     if (hard) out.zero_();
     put(out, lines, winners, 1);
   });
-  if (record) Backward::attach(node, out, inplace, {kept, {}});
+  if (!record) return out;
+  Backward::attach(node, out, inplace, {kept, {}});
+  if (!hard) node->watch.add_input(given);
   return out;
 }
 

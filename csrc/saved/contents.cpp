@@ -49,6 +49,15 @@ bool add_operands(at::TensorList tensors, Recipe& recipe) {
   return true;
 }
 
+// Call it before the op runs, which may overwrite its first operand.
+void take_checksums(Recipe& recipe) {
+  for (auto& [contents, region, checksum] : recipe.operands) {
+    // What is foreign is a source only if stock's backward reads it too.
+    if (contents->is_exposed && !contents->is_foreign)
+      checksum = Checksum(twin_of(contents->weak._unsafe_get_target()), region.span);
+  }
+}
+
 }  // namespace
 
 Contents::Contents(const at::Tensor& t)
@@ -117,6 +126,7 @@ std::shared_ptr<Contents> contents::of(const at::Tensor& t) {
   made->is_foreign =
       node ? node->sequence_nr() < first_node || is_python_function(*node.get())
            : !is_parameter(base);
+  made->is_exposed = !node || holders_of(t.storage()) > 1 + t.is_view();
   escapes::arm(storage, true);
   return made;
 }
@@ -129,6 +139,7 @@ void contents::record(at::TensorList inputs, c10::function_ref<Made(bool)> run) 
     const Lock lock;
     can_replay = add_operands(inputs, *recipe);
   }
+  if (can_replay) take_checksums(*recipe);
   is_in_op = true;
   const std::shared_ptr<void> leave(nullptr, [](void*) { is_in_op = false; });
   Made made = run(can_replay);
@@ -140,9 +151,11 @@ void contents::record(at::TensorList inputs, c10::function_ref<Made(bool)> run) 
   for (const Operand& operand : recipe->operands)
     depth = std::max(depth, operand.contents->depth);
   const auto result = of(made.out);
-  if (result)  // An op in place leaves it where it was.
-    result->is_foreign =
-        made.out.is_alias_of(inputs[0]) && recipe->operands[0].contents->is_foreign;
+  if (result) {  // An op in place leaves it where it was.
+    const bool is_in_place = made.out.is_alias_of(inputs[0]);
+    result->is_foreign = is_in_place && recipe->operands[0].contents->is_foreign;
+    result->is_exposed = is_in_place && recipe->operands[0].contents->is_exposed;
+  }
   if (!result || depth >= kMostDepth || !made.out.is_non_overlapping_and_dense() ||
       int64_t(made.out.nbytes()) != result->bytes)
     return;

@@ -7,6 +7,7 @@
 #include <c10/core/Stream.h>
 
 #include "../replay.h"
+#include "checksum.h"
 #include "record.h"
 #include "settings.h"
 
@@ -17,6 +18,9 @@ struct Contents;
 struct Operand {
   std::shared_ptr<Contents> contents;
   Region region;
+  // A weight, say, can be written through an older pointer, or through the file that it
+  // is mapped from, and nothing hears of that.
+  Checksum checksum;
 };
 
 struct Recipe {
@@ -44,6 +48,7 @@ struct Contents {
   // No parameter, and not seen being made. It may be a staging buffer that is refilled
   // through an older pointer, so nothing is rebuilt from it unless it is saved anyway.
   bool is_foreign = false;
+  bool is_exposed = false;  // It had another holder, or a past, when it was first seen.
   bool is_planned = false;  // A dropped tensor relies on its recipe.
   int depth = 0;
   std::unique_ptr<const Recipe> recipe;

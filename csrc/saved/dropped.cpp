@@ -138,8 +138,11 @@ class Rebuilder {
 
   c10::Storage replay(const Recipe& recipe) {
     std::vector<at::Tensor> inputs;
-    for (const Operand& operand : recipe.operands)
-      inputs.push_back(operand.region.view(rebuild(operand.contents), 0, true));
+    for (const Operand& operand : recipe.operands) {
+      c10::Storage memory = rebuild(operand.contents);
+      operand.checksum.verify(memory);
+      inputs.push_back(operand.region.view(std::move(memory), 0, true));
+    }
     const c10::Storage& first = inputs[0].storage();
     if (recipe.is_copy && !is_borrowed(first)) return first;
     const UnderSettings as_in_forward(recipe.settings);
@@ -201,6 +204,8 @@ std::shared_ptr<Dropped> Dropped::make(const at::Tensor& t, bool is_held) {
     plan = {{contents.get()}};
   }
   std::shared_ptr<Dropped> dropped(new Dropped(contents, t));
+  if (plan.steps.empty() && contents->is_exposed)
+    dropped->checksum_ = Checksum(twin_of(storage_of(t)), dropped->region_.span);
   ++contents->savers;
   for (Contents* step : plan.steps) step->is_planned = true;
   for (Contents* source : plan.sources) {
@@ -306,6 +311,7 @@ at::Tensor Dropped::take(bool is_last) {
   TORCH_CHECK(!sources_.empty(), "safe_ops: a tensor was taken after its last use");
   c10::Storage own = is_last ? give_up_source() : c10::Storage();
   const at::Tensor t = own ? region_.view(std::move(own), 0, true) : unpack();
+  checksum_.verify(twin_of(storage_of(t)));
   const Lock lock;
   if (is_last) sources_.clear();
   return t;

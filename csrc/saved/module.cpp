@@ -228,6 +228,7 @@ PYBIND11_MODULE(safe_ops_saved, module) {
       .def("keep_alive", &Record::keep_alive)
       .def("culprit", &Record::culprit)
       .def("version_moved", &Record::version_moved)
+      .def("last_write", &Record::last_write)
       .def("loss",
            [](Record& record) {
              const Loss loss = record.loss();

@@ -97,6 +97,11 @@ bool Record::is_unexplained(bool excused) {
   return versions_->gaps(excused) != gaps_ && version_moved();
 }
 
+int64_t Record::last_write() {
+  const Lock lock;
+  return is_unexplained() ? 0 : versions_->opened_at;
+}
+
 Loss Record::loss() {
   const Lock lock;
   if (is_unread || copy_ || loss_ != Loss::kNone) return loss_;

@@ -64,6 +64,8 @@ class Record : public std::enable_shared_from_this<Record> {
   bool version_moved() const {
     return versions_->counter.current_version() != version_;
   }
+  // The tick of the last op that moved its version, or 0 if something else may have.
+  int64_t last_write();
   int64_t storage_id() const { return int64_t(storage_._unsafe_get_target()); }
 
   const Region region;

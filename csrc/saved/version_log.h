@@ -62,6 +62,7 @@ class VersionLog : public std::enable_shared_from_this<VersionLog> {
   void open(const Writer& writer) {
     if (!writer.bumps_first) gaps();
     blame(writer);
+    opened_at = now();
     ++running_;
     gaps();
   }
@@ -72,6 +73,7 @@ class VersionLog : public std::enable_shared_from_this<VersionLog> {
   }
 
   const c10::VariableVersion counter;
+  int64_t opened_at = 0;  // When the latest such op started.
 
  private:
   static std::unordered_map<const void*, VersionLog*>& all() {

@@ -1,6 +1,8 @@
 """Walks an autograd graph from Python, and finds the call that started its backward."""
 
 import sys
+import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
@@ -43,3 +45,40 @@ def engine_call() -> FrameType | None:
     waiting = [frame for frame in sys._current_frames().values() if frame.f_code is code]
     own = next((frame for frame in frames() if frame.f_code is code), None)
     return own or (waiting[0] if len(waiting) == 1 else None)
+
+
+class _Running:
+    """The graph of one backward, with its edges turned round, as far as it could be walked."""
+
+    def __init__(self) -> None:
+        call, seen = engine_call(), set[Any]()
+        self.users: dict[Any, list[Any]] = defaultdict(list)
+        for node in walk(internals.backward_arguments(call)[0] if call else [], seen):
+            for source in inputs_of(node):
+                self.users[source].append(node)
+        self.is_whole = 0 < len(seen) < MOST_NODES
+        self.oldest = min(map(internals.sequence_number, seen), default=-1)
+
+    def forget(self) -> None:
+        self.users.clear()
+
+
+_running: weakref.WeakValueDictionary[int, _Running] = weakref.WeakValueDictionary()
+
+
+def running() -> _Running | None:
+    """None if no backward is running, or if its nodes cannot all be found."""
+    try:
+        if (number := internals.running_backward()) < 0:
+            return None
+        if (found := _running.get(number)) is None:
+            found = _running[number] = _Running()
+            internals.after_backward(found.forget)  # The engine holds this until it ends.
+    except AttributeError:  # This torch lacks one of those names.
+        return None
+    return found if found.is_whole else None
+
+
+def oldest_node() -> int:
+    """The lowest sequence number in the running backward, or -1 if that is not known."""
+    return found.oldest if (found := running()) else -1

@@ -8,8 +8,10 @@ from typing import Any, Protocol
 
 
 class Owner(Protocol):
-    def keeps_stocks_check(self) -> bool:
-        """Whether a tensor that is saved under these hooks is checked just as stock checks it."""
+    foreign: Any  # The hooks that are not ours, if these run together with any.
+
+    def checks_readers(self, overwrite: Any) -> bool:
+        """Have a guard judge a ``readers.Overwrite``. Say whether there is one."""
 
     def spare(self, packed: Any) -> bool:
         """One of our in-place ops is about to overwrite this saved tensor. Say whether it may."""
@@ -27,6 +29,6 @@ def owner_of(unpack: Any) -> Any:
     return owner if identity == id(unpack) else None  # functools.wraps() copies attributes.
 
 
-def keeps_stocks_check(unpack: Any) -> bool:
-    """The same question of any unpack hook, or of None for no hooks."""
-    return unpack is None or bool((owner := owner_of(unpack)) and owner.keeps_stocks_check())
+def is_foreign(unpack: Any) -> bool:
+    """Whether stock would have saved under hooks as well, and so would check nothing."""
+    return unpack is not None and not ((owner := owner_of(unpack)) and not owner.foreign)

@@ -1,11 +1,16 @@
-"""Hands a node a copy of the output that it saved, just before our op overwrites it."""
+"""Hands one of stock's nodes a copy of what it has saved, so that this may be overwritten.
+
+That takes away the node's check, as a mask does. So the tensor is watched, by Note [Unchecked
+readers] in readers.py.
+"""
 
 from typing import Any
 
 from torch import Tensor
 
 from .. import _torch as internals
-from .owners import owner_of
+from .owners import is_foreign, owner_of
+from .readers import OwnHook, Watch
 from .tensors import storage_of
 
 
@@ -30,9 +35,12 @@ def spare_producer(input: Tensor) -> None:
         for slot in internals.slots(node, name):
             # checkpoint's hooks hold nothing until they recompute, when this runs again.
             is_needed = name == "result" and slot.data is not None
-            if slot.unpack_hook is _restore or not (is_needed or _holds(slot.data, storage or -1)):
+            unpack = slot.unpack_hook
+            if unpack in (_restore, _restore_if_overwritten):
                 continue
-            if slot.unpack_hook is None:
+            if not (is_needed or _holds(slot.data, storage or -1)):
+                continue
+            if unpack is None:
                 # Reading raises if the value is already stale, which a hook would hide.
                 internals.unpack_slots(node, name)
                 slot.register_hooks(_copy, _restore)
@@ -42,6 +50,8 @@ def spare_producer(input: Tensor) -> None:
                     "saved-tensor hooks, such as those of checkpoint or save_on_cpu, hold it, "
                     "so the write could corrupt its gradient unseen. Pass inplace=False."
                 )
+            if not is_foreign(unpack):
+                node.register_prehook(OwnHook(Watch(input, unpack, is_input=True).check))
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -50,3 +60,27 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def _restore(copy: Tensor) -> Tensor:
     return copy
+
+
+def _restore_if_overwritten(packed: tuple[Tensor, Tensor, Watch]) -> Tensor:
+    live, copy, watch = packed
+    watch.check()
+    return copy if watch.is_overwritten() else live
+
+
+def spare_in_graph(node: Any) -> list[tuple[Tensor, Watch]]:
+    """Let what a node has saved be overwritten, while a compiler traces. Return those tensors.
+
+    The compiler removes each copy that backward does not use, which leaves stock's graph.
+    """
+    saved = []
+    for name in internals.slot_names(node.__class__):
+
+        def pack(tensor: Tensor, is_input: bool = name != "result") -> tuple[Tensor, Tensor, Watch]:
+            saved.append((tensor.detach(), Watch(tensor, None, is_input=is_input)))
+            return saved[-1][0], _copy(tensor), saved[-1][1]
+
+        for slot in internals.slots(node, name):
+            if slot.unpack_hook is None and slot.data is not None:
+                slot.register_hooks(pack, _restore_if_overwritten)
+    return saved

@@ -1,12 +1,15 @@
 """Hooks that keep a tensor's shape, and hand backward unwritten memory in its place."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _torch as internals
 from .._kernels import layout
+from .owners import is_foreign
+from .readers import Watch
 from .tensors import storage_of
 
 # Outer hooks get this in the place of a tensor that is not kept. A checkpoint matches its two runs
@@ -15,12 +18,19 @@ with torch.inference_mode(False):
     _NOTHING = torch.empty(0, device="cpu")
 
 
-def _stand_in(tensor: Tensor) -> Callable[[], Tensor]:
+def _stand_in(tensor: Tensor, unpack: Any) -> Callable[[], Tensor]:
     shape, dtype, device = tensor.shape, tensor.dtype, tensor.device
     strides = tensor.stride()
     if not layout.is_dense(tensor):
         strides = tuple(layout.dense_strides(shape, layout.order_of(tensor)))
-    return lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    watch = None if is_foreign(unpack) else Watch(tensor, unpack, is_input=True)
+
+    def restore() -> Tensor:
+        if watch:
+            watch.check()
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return restore
 
 
 def overwritten(dtype: torch.dtype, shape: torch.Size, details: str) -> RuntimeError:
@@ -70,7 +80,7 @@ def run_without(op: Callable[[], Tensor], input: Tensor) -> Tensor:
         if is_running and (tensor.requires_grad or id(tensor) == identity):
             if outer is not None:
                 outer[0](_NOTHING)
-            return _stand_in(tensor)
+            return _stand_in(tensor, outer and outer[1])
         if outer is None:
             return Checked(tensor)
         packed = outer[0](tensor)

@@ -51,6 +51,32 @@ def _require_trusted(path: Path) -> None:
         raise PermissionError(f"another user could write {path}")
 
 
+def _make(folder: Path) -> None:
+    """Whatever the umask, nobody else may write a folder of ours, or a parent that we make.
+
+    Others may read one that was chosen, since root can fill it for them.
+    """
+    if not folder.parent.exists():
+        _make(folder.parent)
+    folder.mkdir(0o755 if os.environ.get("SAFE_OPS_CACHE_DIR") else 0o700, exist_ok=True)
+
+
+def describe_cache() -> str:
+    """The folder that builds go to, and why that is not an earlier choice."""
+    failures = []
+    for folder in cache_folders():
+        try:
+            _make(folder)
+            _require_trusted(folder)
+            if not (os.access(folder, os.W_OK) or any(_libraries(folder, "cpu-"))):
+                raise PermissionError("it cannot be written")
+        except OSError as error:
+            failures.append(f"{folder} cannot be used ({error})")
+        else:
+            return ", because ".join([str(folder), *failures])
+    return ", because ".join(["none", "; ".join(failures)])
+
+
 def _digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
 
@@ -116,7 +142,7 @@ def forget_failures() -> None:
 
 def build_into(folder: Path, target: Target) -> Path:
     label = target.label(version_for(target))
-    folder.mkdir(parents=True, exist_ok=True)
+    _make(folder)
     with tempfile.TemporaryDirectory(prefix=f"tmp-{label}-", dir=folder) as work:
         library = compile_target(target, Path(work))
         library.chmod(0o755)
@@ -149,7 +175,7 @@ def _taking_turns(path: Path) -> Iterator[None]:
 
 def _obtain_in(folder: Path, target: Target, unfit: Path | None, reason: str) -> Path:
     label = target.label(version_for(target))
-    folder.mkdir(0o755, parents=True, exist_ok=True)
+    _make(folder)
     _require_trusted(folder)
     with _taking_turns(folder / f"lock-{label}"):
         for library in _libraries(folder, label):

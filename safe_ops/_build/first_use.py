@@ -28,6 +28,14 @@ def make_fork_wait() -> None:
 make_fork_wait()
 
 
+_thread_state = threading.local()
+
+
+def is_running() -> bool:
+    """Whether this thread is doing the work of a first use."""
+    return getattr(_thread_state, "is_running", False)
+
+
 def on_new_thread(work: Callable[[], T]) -> T:
     """Run work free of the caller's modes, hooks, autocast and transforms, and wait for it."""
     errors: list[BaseException] = []
@@ -36,10 +44,12 @@ def on_new_thread(work: Callable[[], T]) -> T:
 
     def run() -> None:
         try:
+            _thread_state.is_running = True
             results.append(work())
         except BaseException as error:
             errors.append(error)
         finally:
+            _thread_state.is_running = False
             done.set()
 
     try:  # Unlike a Thread, this is hidden from whatever wraps the program's own threads.

@@ -87,7 +87,9 @@ class Result:
         self = args[0] if len(args) == 1 else None
         if type(self) is cls and self._call and (found := _activation(func, kwargs or {})):
             call = self._take_call()
-            out = node.ops.batch_norm(*call, *found, self._residual)
+            out = node.ops.batch_norm(
+                *call, *found, self._residual, bool(kwargs and kwargs.get("inplace"))
+            )
             if out is not None:
                 self._residual = None
                 return out

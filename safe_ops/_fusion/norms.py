@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F  # noqa: F401  TorchScript looks it up here.
 
 from .. import _torch as internals
+from .._autograd import reader_hooks
 from .._ops import marks, norm
 from .._ops.forwards import Forward, set_wrapped
 from .._torch.names import find
@@ -128,6 +129,7 @@ class Mark:
     def __init__(self, cls: type[nn.Module]) -> None:
         self._name = f"Fused{cls.__name__}"
         set_wrapped(cls, _with_activation, True)
+        reader_hooks.install()  # A reader may come before the layer's first call.
         weakref.finalize(self, _unwrap, cls).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:

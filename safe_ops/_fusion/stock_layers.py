@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from .. import _torch as internals
 from .. import functional
-from .._ops.forwards import unwrapped_forward
+from .._ops.forwards import has_own_forward
 from .._torch import stock
 from .lookahead import UNKNOWN, Fate
 
@@ -34,13 +34,6 @@ _HARMLESS = {
     nn.Identity,
     *(getattr(nn, f"{name}{d}d") for name in ("Conv", "BatchNorm", "AvgPool") for d in "123"),
 }
-
-
-def has_own_forward(layer: nn.Module) -> bool:
-    """Whether nobody but this package has replaced the forward that its library defines."""
-    forward = unwrapped_forward(type(layer))
-    home = getattr(forward, "__globals__", {}).get("__name__", "")
-    return home.startswith(("torch.nn.modules.", "timm.layers.")) and "forward" not in vars(layer)
 
 
 def is_unreplaced(name: str) -> bool:

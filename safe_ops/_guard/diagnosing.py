@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch as internals
-from .._autograd.tensors import tensors_in
+from .._autograd.tensors import storage_of, tensors_in
 from .._saved import engines, exemptions, records, sites
 from .._saved.blocks import FunctionT
 from .._saved.engine import Engine
 from .._saved.snapshots import Snapshot
 from .._torch import hooks
 from .._torch.probes import Trial
-from . import advice, errors, functions, needs, protecting
+from . import advice, errors, functions, needs, observation, protecting
 from .cures import ctx_attributes
 from .errors import InplaceError, quote
 from .explain import calls, node_lines, shared_gradients, stock_errors
@@ -275,9 +275,12 @@ class _Diagnosis(Policy):
             for name, saved in lost.values():
                 self.report(saved.error(name))
             return self._protection.with_old_attributes(kept, ctx, backward, grads)
-        with calls.Reads(
-            set(lost), lambda storage: self.report(lost[storage][1].error(lost[storage][0]))
-        ):
+
+        def on_read(tensor: Tensor) -> None:
+            if found := lost.get(storage_of(tensor)):
+                self.report(found[1].error(found[0]))
+
+        with observation.Reads(on_read):
             return backward(*grads)
 
 

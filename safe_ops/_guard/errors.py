@@ -127,9 +127,10 @@ def add_hint(error: BaseException | None, feature: str) -> None:
         )
 
 
-def refusal(site: Site, shape: Sequence[int], kind: str, problem: str) -> InplaceError:
+def refusal(site: Site, shape: Sequence[int] | None, kind: str, problem: str) -> InplaceError:
+    size = "" if shape is None else f" of shape {list(shape)}"
     return InplaceError(
-        f"safe_ops: a {'parameter' if kind == 'parameter' else 'tensor'} of shape {list(shape)} "
+        f"safe_ops: a {'parameter' if kind == 'parameter' else 'tensor'}{size} "
         "that backward needs has been modified by an inplace operation "
         + (f"at {place(site)}. " if site.frame else "(diagnose() finds the line). ")
         + problem,

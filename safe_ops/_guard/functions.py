@@ -1,127 +1,68 @@
-"""Stands between a custom Function and autograd, while a guard is in force.
-
-``apply`` is often bound at import, so wrapping it would miss calls. But every call makes a ctx and
-then looks up ``forward``. Creating the ctx therefore sets a thread-local flag, and the next
-look-up of ``forward`` on that thread returns our wrapper.
-"""
+"""What a guard does around a custom Function's forward and backward."""
 
 import contextlib
 import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import _torch as internals
+from .._autograd import reader_hooks
 from .._saved import callers
-from .._saved.engine import ENGINE
-from .._torch import hooks
-from . import active
+from . import observation
 from .cures import function_outputs
 
 # Given the ctx, its backward and the gradients, runs that backward.
 Around = Callable[[Any, Callable[..., Any], tuple[Any, ...]], Any]
 
 
-class _Call(NamedTuple):
-    ctx: Any
-    policy: Any
-    awaits: str  # The method whose look-up is next.
-
-
 class _Thread(threading.local):
-    call: _Call | None = None
     for_hooks: Callable[[Tensor], Tensor] | None = None
 
 
 _thread = _Thread()
 
 
-class _Method(staticmethod):  # type: ignore[type-arg]
-    """To every look-up but the flagged one, this is the method that it replaced."""
+class GuardedForward(reader_hooks.Forward):
+    def __init__(self, ctx: Any, policy: Any) -> None:
+        super().__init__(ctx)
+        self._policy, self._function = policy, internals.function_of(ctx)
 
-    def __init__(self, name: str, original: Any) -> None:
-        super().__init__(getattr(original, "__func__", original))
-        self.name, self.original = name, original
+    @internals.never_compiled
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        ctx, policy = self.ctx, self._policy
+        if internals.is_hook_function(self._function):
+            outputs = forward(*args, **kwargs)
+            replace = _thread.for_hooks or functools.partial(
+                policy.note_forbidden, kind="hooked_output"
+            )
+            return tuple(replace(t) if t.requires_grad else t for t in outputs)
+        with internals.without_torch_function():
+            given = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+            inputs = {id(t): (t, internals.holders_of(t)) for t in given}
+        with policy.in_forward(ctx):
+            outputs = forward(*args, **kwargs)
+        # A reentrant checkpoint's first run had no node here, and so no copy.
+        is_rerun = internals.running_backward() >= 0 and not callers.is_in_foreign_unpack()
+        if policy.cures and not is_rerun and not internals.in_dual_level():
+            outputs = function_outputs.writable(ctx, policy, outputs, list(inputs.values()))
+        return outputs
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        method, call = self.original.__get__(instance, owner), _thread.call
-        if call is None or call.awaits != self.name or owner is not internals.function_of(call.ctx):
-            return method
-        _thread.call = None
-        return functools.partial(_forward if self.name == "forward" else _set_up, call, method)
+    def finish(self) -> None:
+        super().finish()
+        self._policy.after_forward(self.ctx)
 
-    def __reduce__(self) -> tuple[Any, ...]:  # cloudpickle takes a script's classes apart.
-        return type(self.original), (self.__func__,)
+    def keep(self, tensors: list[Tensor]) -> None:
+        """The guard makes a record of each."""
 
-
-def _intercept(cls: type, name: str) -> bool:
-    """Say whether the class defines this method, and so has it intercepted."""
-    for base in cls.__mro__[: cls.__mro__.index(torch.autograd.Function)]:
-        if name in vars(base):
-            found = vars(base)[name]
-            if not isinstance(found, _Method):
-                is_bound = isinstance(found, classmethod)
-                method = _Method(name, found if is_bound else staticmethod(getattr(base, name)))
-                hooks.FUNCTION_METHODS.install(base, name, method)
-            return True
-    return False
-
-
-@internals.never_compiled
-def _on_new_context(ctx: Any, *_: Any) -> None:
-    policy = active.policy() if torch.is_grad_enabled() else None
-    if policy is None:
-        return
-    vars(ctx)[ENGINE], cls = policy.engine, internals.function_of(ctx)
-    is_theirs = not callers.is_ours(ctx) and not internals.is_compiled_node(ctx)
-    if is_theirs and issubclass(cls, torch.autograd.Function) and _intercept(cls, "forward"):
-        _thread.call = _Call(ctx, policy, "forward")
-
-
-def _finish(call: _Call) -> None:
-    with internals.without_torch_function():
-        call.policy.after_forward(call.ctx)
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [value for value in values if isinstance(value, Tensor)]
-
-
-@internals.never_compiled
-def _forward(call: _Call, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    ctx, policy, cls = call.ctx, call.policy, internals.function_of(call.ctx)
-    if not any(ctx.needs_input_grad):
-        return forward(*args, **kwargs)
-    if internals.is_hook_function(cls):
-        outputs = forward(*args, **kwargs)
-        replace = _thread.for_hooks or functools.partial(
-            policy.note_forbidden, kind="hooked_output"
-        )
-        return tuple(replace(t) if t.requires_grad else t for t in outputs)
-    with internals.without_torch_function():
-        inputs = {id(t): (t, internals.holders_of(t)) for t in _tensors((*args, *kwargs.values()))}
-    with policy.in_forward(ctx):
-        outputs = forward(*args, **kwargs)
-    # A reentrant checkpoint's first run had no node here, and so no copy.
-    is_rerun = internals.running_backward() >= 0 and not callers.is_in_foreign_unpack()
-    if policy.cures and not is_rerun and not internals.in_dual_level():
-        outputs = function_outputs.writable(ctx, policy, outputs, list(inputs.values()))
-    if _intercept(cls, "setup_context"):
-        _thread.call = _Call(ctx, policy, "setup_context")
-    else:
-        _finish(call)
-    return outputs
-
-
-@internals.never_compiled
-def _set_up(call: _Call, set_up: Callable[..., Any], /, *args: Any) -> Any:
-    result = set_up(*args)
-    _finish(call)
-    return result
+    def keep_unknown(self) -> None:
+        super().keep_unknown()
+        if not internals.is_checkpoint_function(self._function):  # See recomputation.py.
+            reader = observation.Observed(self._policy.engine, vars(self.ctx).values())
+            surround_backward(self.ctx, lambda _, backward, grads: reader.run(backward, *grads))
 
 
 @contextlib.contextmanager
@@ -150,8 +91,3 @@ def surround_backward(ctx: Any, around: Around) -> None:
         return backward
 
     vars(ctx).update({name: wrap(name) for name in internals.backward_entries(ctx)})
-
-
-def install() -> list[hooks.Hook]:
-    hooks.FUNCTION_CONTEXTS.install(_on_new_context)
-    return [hooks.FUNCTION_CONTEXTS, hooks.FUNCTION_METHODS]

@@ -2,20 +2,26 @@
 
 import abc
 import contextlib
+import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .. import _torch as internals
+from .._autograd import graph
+from .._autograd.readers import Overwrite
 from .._autograd.tensors import storage_of
-from .._saved import callers, records, stack
+from .._saved import callers, records, sites, stack
 from .._saved.blocks import Scope
 from .._saved.engine import Engine
 from .._saved.records import Record
 from .._torch import Hooks
-from . import active, errors, recomputation
+from . import active, errors, observation, recomputation
+from .cured import Cure, history_of
 
 _NOTHING = contextlib.nullcontext()
 
@@ -41,6 +47,7 @@ class Policy(abc.ABC):
 
     def use(self, engine: Engine) -> None:
         self.engine, self.copies = engine, engine.new_copy_log(self.is_careful)
+        self._began = engine.now()
 
     @abc.abstractmethod
     def choose_engine(self) -> Engine: ...
@@ -94,6 +101,22 @@ class Policy(abc.ABC):
         # What is saved in a recomputation stands for a forward that may have had no guard.
         is_forward = internals.running_backward() < 0 or callers.is_in_foreign_unpack()
         return is_forward or not has_foreign
+
+    def check_readers(self, cure: Cure, memory: torch.UntypedStorage | None) -> None:
+        """Stock would stop here. Raise if anything has read the new values, or does so later."""
+        observation.check(self.engine, cure, memory)
+        recomputation.check_earlier_backwards(self.engine, cure)
+        if memory is not None:
+            history_of(self.engine).cures.set(cure.storage, memory, cure)
+
+    def on_overwrite(self, overwrite: Overwrite) -> None:
+        # Nothing has saved the tensor, so the engine knows no more of the write than its op does.
+        refusal = functools.partial(errors.refusal, sites.site(-1), None, "activation_output")
+        made = overwrite.made if overwrite.made >= 0 else graph.oldest_node()
+        times = 0, self._began, self.engine.now()
+        cure = Cure(overwrite.storage, made, math.inf, *times, True, False, refusal)
+        recomputation.note_cure(self.engine, cure)
+        self.check_readers(cure, overwrite.memory)
 
     def enter(self) -> Any:  # noqa: B027
         """Start whatever else must be active inside a block, on this thread."""

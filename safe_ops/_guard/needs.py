@@ -1,12 +1,13 @@
 """The hooks that the guards need, and the guards that those hooks are probed under."""
 
+import functools
 from collections.abc import Callable
 
 from .._saved import identities
 from .._saved.engine import Engine
 from .._torch import hooks
 from .._torch.probes import Trial
-from . import functions, recomputation
+from . import new_readers, recomputation
 from .cures import module_hooks, split_outputs
 from .guard import Guard, Policy
 
@@ -26,8 +27,8 @@ def common_hooks(engine: Engine) -> list[hooks.Hook]:
     stack = hooks.SAVED_TENSOR_HOOKS, hooks.HOOK_STACK_FUNCTIONS
     return [
         *stack,
-        *engine.hooks_for_guards(recomputation.judge),
-        *functions.install(),
+        *engine.hooks_for_guards(functools.partial(recomputation.judge, engine)),
+        *new_readers.install(engine),
         *identities.install(),
     ]
 

@@ -22,7 +22,8 @@ from .._saved.snapshots import Snapshot
 from .._torch import Hooks
 from .._torch.hooks import Hook
 from .._torch.probes import Trial
-from . import advice, errors, functions, needs, recomputation
+from . import advice, errors, functions, needs, observation, recomputation
+from .cured import Cure
 from .cures import ctx_attributes
 from .errors import InplaceError, StaleParameterWarning, place
 from .explain import carried
@@ -83,11 +84,11 @@ def _is_worth_comparing(record: Record, copy: Tensor, is_parameter: bool, functi
     )
 
 
-def _is_exempt(record: Record, copy: Tensor) -> bool:
+def _is_exempt(engine: Engine, record: Record, copy: Tensor) -> bool:
     """Whether this is a tensor that stock's own op writes after saving it, as batch norm does."""
     if not isinstance(record, Snapshot):
         return False
-    is_exempt = exemptions.is_exempt(record, recomputation.may_look_at_node)
+    is_exempt = exemptions.is_exempt(record, lambda: recomputation.may_look_at_node(engine))
     if is_exempt is None and records.differs(record, copy, record.live()):
         raise _loss(record, "hidden")
     return bool(is_exempt)
@@ -132,7 +133,8 @@ class Protection(Policy):
             raise _loss(record, loss)
         if copy is None:
             return offer.tensor if offer else record.for_backward()
-        return self._cure(record, copy, offer)
+        with internals.without_torch_function():
+            return self._cure(record, copy, offer)
 
     def _cure(self, record: Record, copy: Tensor, offer: Offer | None) -> Tensor:
         """The tensor for backward, when a write may have reached the record."""
@@ -142,15 +144,17 @@ class Protection(Policy):
         Snapshot.nodes_seen = 0
         self.engine.note_copy_used(record, function)
         if function is not None or callers.is_in_foreign_unpack():
-            recomputation.note_input(record)
+            recomputation.note_input(self.engine, record)
         is_parameter = record.is_parameter or sites.site(culprit.site).in_optimizer
         is_changed = record.version_moved() or (culprit.is_declared and not is_parameter)
         is_compared = not is_changed and _is_worth_comparing(record, copy, is_parameter, function)
         is_changed = is_changed or (is_compared and records.differs(record, copy, live))
-        if (is_changed or not is_compared) and _is_exempt(record, copy):
+        if (is_changed or not is_compared) and _is_exempt(self.engine, record, copy):
             return offer.tensor if offer else live
         if is_changed or (isinstance(record, Snapshot) and record.was_rebound()):
-            self._note_cure(record, is_parameter, is_changed)
+            if is_changed and is_parameter:
+                self._report_stale(record)
+            self.note_cure(record, is_parameter, is_checked=offer is None)
         elif (
             is_compared
             and not culprit.is_declared
@@ -160,12 +164,30 @@ class Protection(Policy):
             return live  # Backward may write a result into it, for the caller to read.
         return records.restored(record, copy)
 
-    def _note_cure(self, record: Record, is_parameter: bool, is_changed: bool) -> None:
-        if is_changed and is_parameter:
-            self._report_stale(record)
-        problem = errors.recomputation_problem(is_parameter, is_certain=False)
-        make_error = functools.partial(_refusal(record, is_parameter), problem)
-        recomputation.note_cure(record, is_parameter, make_error)
+    def note_cure(self, record: Record, is_parameter: bool, is_checked: bool) -> None:
+        """is_checked says whether stock checks the version of this saved tensor."""
+        culprit, has_moved = record.culprit(), record.version_moved()
+        last = record.last_write() if has_moved else culprit.tick
+        would_stop = is_checked and has_moved
+        may_look = would_stop and recomputation.may_look_at_node(self.engine)
+        node = internals.running_node() if may_look else None
+        cure = Cure(
+            record.storage,
+            record.producer,
+            internals.sequence_number(node) if node else -1,
+            record.saved_at,
+            culprit.tick if culprit.is_declared else record.saved_at,
+            max(last, culprit.tick) if last else self.engine.now(),
+            culprit.is_declared,
+            is_parameter,
+            _refusal(record, is_parameter),
+        )
+        recomputation.note_cure(self.engine, cure)
+        if would_stop:
+            live = record.live() if record.storage else None
+            self.check_readers(cure, None if live is None else live.untyped_storage())
+            if node:
+                observation.follow_hooks_of(self.engine, node, cure)
 
     def _report_stale(self, record: Record) -> None:
         if self.parameters == "allow":
@@ -219,7 +241,7 @@ class Protection(Policy):
     def _old_attribute(self, record: Record) -> Tensor | None:
         if not self.is_attribute_lost(record):
             return None
-        recomputation.note_input(record)
+        recomputation.note_input(self.engine, record)
         return self.unpack(record)
 
     def with_old_attributes(

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import _torch as internals
-from . import backends, layout, vectorised
+from . import backends, vectorised
+from .formulas import FORMULAS
 
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -41,7 +42,7 @@ def activate(
     input: Tensor, formula: str, a: float, b: float, inplace: bool
 ) -> tuple[Tensor, Tensor]:
     """The result and its mask."""
-    out = layout.empty_like(input)
+    out = FORMULAS[formula].empty_result(input, None)
     flags: Any = vectorised.FORMS[formula](input, None, a, b, None, out)
     mask = vectorised.packed(flags.as_strided((flags.numel(),), (1,))).byte()
     if inplace:  # This comes last, so that running out of memory loses nothing.

@@ -9,11 +9,24 @@ from torch import Tensor
 Order = list[int]
 
 
-def empty_like(tensor: Tensor) -> Tensor:
-    """An output laid out as stock's pointwise ops would lay it out."""
-    if tensor.is_contiguous():
-        return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+def empty_pointwise(tensor: Tensor) -> Tensor:
+    """An output laid out as a pointwise op of stock's with this one input would lay it out."""
+    for usual in (torch.contiguous_format, torch.channels_last):
+        if tensor.is_contiguous(memory_format=usual):
+            return torch.empty_like(tensor, memory_format=usual)
     return torch.empty_like(tensor)
+
+
+def is_settled(tensor: Tensor) -> bool:
+    """Whether a chain of pointwise ops on it gives the strides that one op does, on any device.
+
+    That can fail only for a dimension that has no place of its own in the memory order.
+    """
+    shape, strides = tensor.shape, list(tensor.stride())
+    if min(shape, default=2) > 1:
+        return 0 not in strides
+    is_planar = tensor.is_contiguous() or len(shape) != 4
+    return strides == dense_strides(shape, list(range(len(shape))) if is_planar else [0, 2, 3, 1])
 
 
 def order_of(tensor: Tensor) -> list[int]:

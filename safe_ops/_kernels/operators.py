@@ -144,12 +144,16 @@ _ACTIVATE = "Tensor? operand, str formula, float a, float b"
 
 @operator(
     f"(Tensor x, {_ACTIVATE}) -> (Tensor, Tensor, Tensor)",
-    lambda x, *_: (layout.empty_like(x), _new_mask(x), fake_order(x)),
+    lambda x, operand, formula, *_: (
+        FORMULAS[formula].empty_result(x, operand),
+        _new_mask(x),
+        fake_order(x),
+    ),
 )
-def activate(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def activate(x: Tensor, operand: Any, formula: str, *constants: float) -> tuple[Tensor, ...]:
     """A formula's result, its mask, and the order of the bits in that mask."""
-    out = layout.empty_like(x)
-    return out, *_activate(x, out, *arguments)
+    out = FORMULAS[formula].empty_result(x, operand)
+    return out, *_activate(x, out, operand, formula, *constants)
 
 
 @operator(
@@ -161,14 +165,14 @@ def activate_(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 @operator(
     "(Tensor grad, Tensor mask, Tensor order, str formula, float a) -> Tensor",
-    lambda grad, *_: layout.empty_like(grad),
+    lambda grad, *_: layout.empty_pointwise(grad),
 )
 def apply_mask(grad: Tensor, mask: Tensor, order: Tensor, formula: str, a: float) -> Tensor:
     check_bytes("mask", mask, (grad.numel() + 7) // 8)
     if FORMULAS[formula].backward != formula:
         raise RuntimeError(f"safe_ops: {formula} is not a backward map")
     kernels, dims = kernels_for(grad, mask), read_order(order, grad.dim())
-    out = layout.empty_like(grad)
+    out = layout.empty_pointwise(grad)
     _map(kernels, formula, a, a, grad, None, 1, out, mask.contiguous(), dims)
     return out
 
@@ -226,10 +230,10 @@ def _put(x: Tensor, out: Tensor, index: Tensor, dim: int, value: float, clear: b
 _PUT = "Tensor index, int dim, float value, bool clear"
 
 
-@operator(f"(Tensor x, {_PUT}) -> Tensor", lambda x, *_: layout.empty_like(x))
+@operator(f"(Tensor x, {_PUT}) -> Tensor", lambda x, *_: x.new_empty(x.shape))
 def put(x: Tensor, *arguments: Any) -> Tensor:
     """``x.scatter(dim, index, value)``, or with clear the same on zeros."""
-    out = layout.empty_like(x)
+    out = x.new_empty(x.shape)
     _put(x, out, *arguments)
     return out
 

@@ -45,14 +45,20 @@ def switch_on(model: nn.Module) -> dict[str, Any]:
     return {"use_cache": False} if is_caching else {}
 
 
-def line_of_code(model: nn.Module) -> str:
+def code_for(model: nn.Module) -> str:
     if has_own_switch(model):
-        return "model.gradient_checkpointing_enable()"
+        if hasattr(model, "activation_checkpointing_enable"):
+            return "model.activation_checkpointing_enable()"
+        # Older releases choose a reentrant checkpoint, which needs an input with a gradient.
+        return 'model.gradient_checkpointing_enable({"use_reentrant": False})'
     blocks = set(repeated_blocks(model))
     named = [name for name, module in model.named_modules() if module in blocks]
     kinds = sorted({type(block).__name__ for block in blocks})
     chosen = f"[m for m in model.modules() if type(m).__name__ in {kinds}]"
     if sum(type(module).__name__ in kinds for module in model.modules()) != len(blocks):
         chosen = f"map(model.get_submodule, {named})"
-    call = "functools.partial(torch.utils.checkpoint.checkpoint, m.forward, use_reentrant=False)"
-    return f"for m in {chosen}: m.forward = {call}"
+    return (
+        "import functools\nfrom torch.utils.checkpoint import checkpoint\n"
+        f"for m in {chosen}:\n"
+        "    m.forward = functools.partial(checkpoint, m.forward, use_reentrant=False)"
+    )

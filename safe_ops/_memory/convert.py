@@ -8,6 +8,7 @@ from torch import nn
 from .. import _torch as internals
 from .._fusion.norms import FUSED, fuse_layer
 from .._ops.marks import CHOSEN, MARK, mark
+from ..norm_modules import BatchNormAct
 from .layers import CONVERTIBLE
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -86,10 +87,14 @@ def fuse(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> Mode
 def revert(model: Model) -> Model:
     """Undo :func:`convert` and :func:`fuse`, in place, and return the model.
 
+    A ``SafeBatchNormAct2d``, or the like, becomes an ``nn.Sequential`` of its two stock layers.
+
     >>> revert(convert(nn.ReLU()))
     ReLU()
     """
     check_model("revert", model)
     for layer in model.modules():
         revert_layer(layer)
+        if isinstance(layer, BatchNormAct):
+            layer.become_stock()
     return model

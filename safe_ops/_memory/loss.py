@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .. import _torch as internals
+from .._autograd.functions import OwnFunction
 from .._ops.routing import Route, is_recording, route
 from .._saved import stack
 
@@ -59,7 +60,7 @@ def _spread(like: Tensor, places: Tensor, weight: Tensor | None, grads: list[Any
     return sum(others, first).expand_as(like)
 
 
-class ChunkedLogSoftmax(torch.autograd.Function):
+class ChunkedLogSoftmax(OwnFunction):
     """Gives each row's log-probability of its target, and for label smoothing the row's total.
 
     A third output stands for all the log-probabilities in a second derivative. It has no memory.

@@ -16,7 +16,7 @@ from .._patch import patching
 from . import checkpointing, summary
 from .convert import check_model, convert_layer, revert_layer
 from .recompute import recorder
-from .trial import Figures, measure
+from .trial import Figures, is_checkpointing_harmless, measure
 
 
 class _Way(NamedTuple):
@@ -34,9 +34,10 @@ class _Way(NamedTuple):
             self.recomputes and "safe_ops.recompute().start()",
             self.patched and 'safe_ops.patch(ops="all")',
             marking.get(self.mark),
-            self.checkpoints and checkpointing.line_of_code(model),
+            self.checkpoints and checkpointing.code_for(model),
         ]
-        return "\n".join(line for line in lines if isinstance(line, str))
+        code = "\n".join(line for line in lines if isinstance(line, str))
+        return "import safe_ops\n" * ("safe_ops." in code) + code
 
 
 # Of two ways that are about as good, the earlier is recommended.
@@ -146,7 +147,12 @@ def memory_report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Memo
         raise ValueError("memory_report: the model has lazy layers. Run it once first.")
     recorder()  # Its first use must not be measured.
     figures = _measure_all(model, inputs, keyword_inputs)
-    stock, best = figures["stock"].kept, _best(figures)
+    harmful = {way for way in figures if _WAYS[way].checkpoints}
+    with internals.running_eagerly():
+        if harmful and is_checkpointing_harmless(model, inputs, keyword_inputs):
+            harmful = set()
+    stock = figures["stock"].kept
+    best = _best({way: each for way, each in figures.items() if way not in harmful})
     names = sorted(
         sum((each.kept for each in figures.values()), Counter()), key=lambda name: -stock[name]
     )
@@ -164,5 +170,10 @@ def memory_report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Memo
     summary.print_peaks(
         {w: f for w, f in figures.items() if w in shown and _WAYS[w].mark is not fuse_layer}, model
     )
+    if harmful:
+        print(
+            "\nCheckpointing is not recommended. Running this model's blocks twice changes its "
+            "gradients or its state, such as the running statistics of a batch norm."
+        )
     print(f"\n{_advice(report)}")
     return report

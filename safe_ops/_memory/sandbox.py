@@ -3,11 +3,15 @@
 import collections
 import contextlib
 import copy
+import random
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from .._autograd.tensors import tensors_in
 
 # How many objects deep a tensor still counts as state. A key cache keeps its tensors two deep.
 _MOST_OBJECTS = 2
@@ -29,6 +33,8 @@ class Copier:
     def _copy(self, value: Any, depth: int) -> Any:
         if isinstance(value, nn.Module | nn.Parameter):
             return value
+        if isinstance(value, torch.Generator):
+            return torch.Generator(value.device).set_state(value.get_state())
         if isinstance(value, Tensor):  # It has no tie to the caller's graph, and may be written.
             leaf = value.detach().requires_grad_(value.requires_grad)
             self.leaves += [leaf] * value.requires_grad
@@ -80,6 +86,9 @@ def sandboxed(model: nn.Module, devices: set[torch.device]) -> Iterator[None]:
         torch.clear_autocast_cache()  # Or one trial would use the casts of another.
         undo.callback(torch.clear_autocast_cache)
         undo.enter_context(torch.random.fork_rng([d.index for d in others], device_type=kind))
+        undo.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy.random"):
+            undo.callback(numpy.set_state, numpy.get_state())
         for layer in list(model.modules()):
             attributes = vars(layer)
             undo.callback(_restore, attributes, dict(attributes))
@@ -94,3 +103,16 @@ def sandboxed(model: nn.Module, devices: set[torch.device]) -> Iterator[None]:
                         layer, name, nn.Parameter(weight.detach().clone(), weight.requires_grad)
                     )
         yield
+
+
+def state_of(model: nn.Module) -> list[Tensor]:
+    """All that a step may advance: the buffers, the attributes and the random state."""
+    values: list[Any] = [torch.default_generator, hash(random.getstate()), *model.buffers()]
+    if numpy := sys.modules.get("numpy.random"):
+        values += [int(numpy.get_state()[1].sum()), numpy.get_state()[2]]
+    for layer in model.modules():
+        attributes = [value for name, value in vars(layer).items() if name != "_parameters"]
+        values += tensors_in(attributes)
+        values += [len(value) if isinstance(value, list) else value for value in attributes]
+    values = [v.get_state() if isinstance(v, torch.Generator) else v for v in values]
+    return [torch.as_tensor(v).detach() for v in values if isinstance(v, Tensor | int | float)]

@@ -1,6 +1,7 @@
 """One forward and backward of a model, measured, that leaves no trace."""
 
 import contextlib
+import functools
 import sys
 import time
 from collections import Counter
@@ -19,7 +20,7 @@ from .._fusion.norms import FUSED
 from . import checkpointing
 from .allocations import LAYER, LOSS, peak_by_owner
 from .recompute import Recomputer, recorder
-from .sandbox import Copier, sandboxed
+from .sandbox import Copier, sandboxed, state_of
 
 _TIMED_SECONDS, _MOST_TIMED_STEPS = 0.3, 5
 
@@ -100,15 +101,19 @@ def _mark_ranges(model: nn.Module) -> None:
                 vars(layer)["forward"] = ranged(name, layer.forward)
 
 
-def _backward(loss: Tensor, leaves: list[Tensor]) -> None:
+def _backward(loss: Tensor, leaves: list[Tensor], norms: dict[int, Tensor] | None) -> None:
     """Each gradient is thrown away as soon as it is made, and no ``.grad`` is touched."""
+
+    def discard(place: int, grad: Tensor | None) -> Tensor | None:
+        if grad is None or grad.is_sparse:
+            return grad
+        if norms is not None:
+            norms[place] = torch.linalg.vector_norm(grad)
+        return grad.new_zeros(()).expand_as(grad)
+
     with contextlib.ExitStack() as undo:
-        for leaf in leaves:
-            undo.enter_context(
-                leaf.register_hook(
-                    lambda g: g if g is None or g.is_sparse else g.new_zeros(()).expand_as(g)
-                )
-            )
+        for place, leaf in enumerate(leaves):
+            undo.enter_context(leaf.register_hook(functools.partial(discard, place)))
         torch.autograd.grad(loss, leaves, allow_unused=True)
 
 
@@ -118,8 +123,10 @@ def _loss_of(outputs: Any) -> Tensor | None:
     return sum(sums[1:], sums[0]) if sums else None
 
 
-def _step(model: nn.Module, call: tuple[Any, Any], context: Any) -> bool:
-    """Say whether a backward has run."""
+def _step(
+    model: nn.Module, call: tuple[Any, Any], context: Any, norms: dict[int, Tensor] | None = None
+) -> bool:
+    """Say whether a backward has run. norms is given the norm of each gradient."""
     with torch.enable_grad():
         copier = Copier()
         args, kwargs = copier.copy(call)
@@ -130,7 +137,7 @@ def _step(model: nn.Module, call: tuple[Any, Any], context: Any) -> bool:
         del args, kwargs
         with contextlib.suppress(RuntimeError):  # The model may be one that stock refuses.
             if loss is not None:
-                _backward(loss, leaves)
+                _backward(loss, leaves, norms)
                 return True
     return False
 
@@ -139,6 +146,37 @@ def _clock(device: torch.device) -> float:
     if device.type not in ("cpu", "meta"):
         torch.accelerator.synchronize(device)
     return time.perf_counter()
+
+
+def _tensors_of(model: nn.Module, inputs: Any, keywords: Any) -> list[Tensor]:
+    return [*model.parameters(), *_tensors_in((inputs, keywords)), *model.buffers()]
+
+
+@contextlib.contextmanager
+def _fresh_call(
+    model: nn.Module, inputs: Any, keywords: Any, checkpoints: bool
+) -> Iterator[tuple[Any, Any]]:
+    with sandboxed(model, {tensor.device for tensor in _tensors_of(model, inputs, keywords)}):
+        yield inputs, keywords | (checkpointing.switch_on(model) if checkpoints else {})
+
+
+def is_checkpointing_harmless(model: nn.Module, inputs: Any, keywords: Any) -> bool:
+    """Whether a step whose blocks run twice gives stock's gradients, and leaves stock's state."""
+    effects = []
+    for checkpoints in (False, True):
+        with _fresh_call(model, inputs, keywords, checkpoints) as call:
+            norms: dict[int, Tensor] = {}
+            if not _step(model, call, contextlib.nullcontext(), norms):
+                return False
+            effects.append((norms, state_of(model)))
+    try:  # A GPU adds in a varying order, which the tolerance allows for.
+        torch.testing.assert_close(effects[0][1], effects[1][1], equal_nan=True)
+        torch.testing.assert_close(
+            effects[0][0], effects[1][0], rtol=1e-2, atol=1e-5, equal_nan=True
+        )
+    except AssertionError:
+        return False
+    return True
 
 
 def measure(
@@ -151,14 +189,9 @@ def measure(
     is_timed: bool = False,
 ) -> Figures:
     """The peak is None where there is no backward to run, or it fails, or it cannot be measured."""
-    tensors = [*model.parameters(), *_tensors_in((inputs, keywords)), *model.buffers()]
+    tensors = _tensors_of(model, inputs, keywords)
     device = tensors[0].device if tensors else torch.device("cpu")
-
-    @contextlib.contextmanager
-    def fresh_call() -> Iterator[tuple[Any, Any]]:
-        with sandboxed(model, {tensor.device for tensor in tensors}):
-            yield inputs, keywords | (checkpointing.switch_on(model) if checkpoints else {})
-
+    fresh_call = functools.partial(_fresh_call, model, inputs, keywords, checkpoints)
     with fresh_call() as call:
         counting, outcomes = _Counting(model), []
 

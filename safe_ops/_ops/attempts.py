@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import autograd, checks, node, pooling
+from . import autograd, checks, compiled, node, pooling
 from .inplace import prepare_write
 from .routing import Route, route, route_activation
 
@@ -26,21 +26,19 @@ def try_activation(formula: str, input: Tensor, inplace: bool, *constants: Any) 
         if out is not None:
             return out
     way = route_activation(formula, input, *constants)
-    if way is Route.EAGER or way is Route.COMPILED:
-        return autograd.run(formula, way, formula, input, inplace, None, *constants)
+    if way is Route.EAGER:
+        return autograd.run(formula, formula, input, inplace, None, *constants)
+    if way is Route.COMPILED:
+        return compiled.run_activation(formula, input, inplace, *constants)
     if way is Route.UNRECORDED and inplace:
         prepare_write(formula, input, recording=False)
     return None
 
 
-def run_routed(
-    op: str, way: Route, formula: str, input: Tensor, inplace: bool, operand: Any, *constants: float
-) -> Tensor:
-    """Run a call whose operand or constants could only be made once it was routed."""
-    out = try_node(formula, input, inplace, operand, *constants)
-    if out is not None:
-        return out
-    return autograd.run(op, way, formula, input, inplace, operand, *constants)
+def run_dropout(op: str, input: Tensor, inplace: bool, kept: Tensor, *scales: float) -> Tensor:
+    """Run an eager call, whose operand could only be drawn once it was routed."""
+    out = try_node(op, input, inplace, kept, *scales)
+    return autograd.run(op, op, input, inplace, kept, *scales) if out is None else out
 
 
 def is_served(input: Any) -> bool:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from .. import _torch as internals
 from .._autograd import readers
+from .._autograd.functions import OwnFunction
 from .._kernels import dense, layout, operators, reference
 from .._kernels.formulas import FORMULAS
-from .compiled import run_compiled
 from .inplace import prepare_write
 from .routing import Route, is_recording, route
 
@@ -57,7 +57,7 @@ class Call(NamedTuple):
     is_dense: bool = False  # Whether _kernels/dense.py takes it, which needs no saved order.
 
 
-class SafeMask(torch.autograd.Function):
+class SafeMask(OwnFunction):
     @staticmethod
     def forward(ctx: Any, input: Tensor, operand: Tensor | None, call: Call) -> Tensor:
         formula, a, b, inplace, anchors, is_dense = call
@@ -74,16 +74,13 @@ class SafeMask(torch.autograd.Function):
         ctx.step = _Step(FORMULAS[formula].backward, a, anchors)
         # Stock's gradient has the layout of the activation, but for these that of its own input.
         on_a_view = inplace and formula == "add_relu" and internals.base_of(input) is not input
-        ctx.follows_grad = formula in ("hardtanh", "dropout") or on_a_view
+        ctx.follows_grad = FORMULAS[formula].follows_grad or on_a_view
         ctx.other_shape = None if operand is None else operand.shape
-        ctx.output = readers.watch(formula, out, inplace) if anchors else None
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (mask, order), step = ctx.saved_tensors, ctx.step
-        if ctx.output:
-            ctx.output.check()
         if order is None and dense.takes_gradient(grad):
             result = dense.apply_mask(grad, mask, ctx.strides, step.formula, step.a)
         else:
@@ -101,7 +98,7 @@ def _masked(grad: Tensor, mask: Tensor, order: Tensor, formula: str, a: float) -
     return operators.direct(operators.apply_mask)(grad, mask, order, formula, a)
 
 
-class SafeMaskGradient(torch.autograd.Function):
+class SafeMaskGradient(OwnFunction):
     @staticmethod
     def forward(ctx: Any, grad: Tensor, mask: Tensor, order: Tensor, step: _Step) -> Tensor:
         ctx.save_for_backward(mask, order)
@@ -129,24 +126,23 @@ def apply_mask(
     return anchored(result, anchors)
 
 
+def _watched(input: Tensor, operand: Tensor | None, call: Call) -> Tensor:
+    out = SafeMask.apply(input, operand, call)
+    saved = FORMULAS[call.formula].saves[call.inplace]
+    tensor = {"input": input, "output": out, "operand": operand, None: None}[saved]
+    return out if tensor is None else readers.watch(out, tensor, is_input=saved != "output")
+
+
 def run(
-    op: str,
-    way: Route,
-    formula: str,
-    input: Tensor,
-    inplace: bool,
-    operand: Tensor | None,
-    *constants: float,
+    op: str, formula: str, input: Tensor, inplace: bool, operand: Tensor | None, *constants: float
 ) -> Tensor:
-    """Run a formula on checked arguments, by the compiled or the eager route."""
+    """Run a formula on checked arguments, by the eager route."""
     a, b = (*constants, 0.0, 0.0)[:2]
-    if way is Route.COMPILED:
-        return run_compiled(formula, input, inplace, operand, float(a), float(b))
     recording = is_recording(input, operand)
     if inplace:
         prepare_write(op, input, recording)
     anchors = anchors_of(input, operand) if recording and FORMULAS[formula].activation else []
-    return SafeMask.apply(input, operand, Call(formula, float(a), float(b), bool(inplace), anchors))
+    return _watched(input, operand, Call(formula, float(a), float(b), bool(inplace), anchors))
 
 
 def try_dense(formula: str, input: Any, inplace: Any, a: Any = 0.0, b: Any = 0.0) -> Tensor | None:
@@ -156,4 +152,4 @@ def try_dense(formula: str, input: Any, inplace: Any, a: Any = 0.0, b: Any = 0.0
     if inplace:
         prepare_write(formula, input, recording=True)
     call = Call(formula, float(a), float(b), bool(inplace), anchors_of(input), is_dense=True)
-    return SafeMask.apply(input, None, call)
+    return _watched(input, None, call)

@@ -1,49 +1,87 @@
-"""A formula under ``torch.compile``: its expression, in stock's ops, which Inductor fuses.
+"""Our ops under ``torch.compile``, which are stock's ops with a cure for writes inside the graph.
 
-The flags stay a byte each. Packing them would take a second pass, over a loop of another size.
+The compiler plans memory itself, so a mask would gain nothing. It also hides what happens to a
+result once that has left the graph, so there stock's check must stay in force:
+
+1. If nothing in the graph overwrites what the op has saved, the graph is stock's.
+2. Otherwise backward uses a copy, which costs nothing once the writes have been made functional.
+   Note [Unchecked readers] in _autograd/readers.py is applied while the graph is traced.
+3. Backward is then made to need the tensor's last values too. The graph therefore saves those, and
+   autograd checks them for a write that comes after the graph.
+
+Dynamo cannot trace any of that. It is given operators, which are opened up later, when AOTAutograd
+runs the graph with real autograd nodes.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._kernels.formulas import FORMULAS
-from .._kernels.reference import widen
-from .inplace import overwrite
+from .. import _torch as internals
+from .._autograd import producers, reader_hooks
+from .._autograd.readers import OwnHook, Watch
+from .._kernels.operators import operator
+from .._torch import stock as original
+
+_library = torch.library.Library("safe_ops", "FRAGMENT")
 
 
-class SafeFusedMask(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, operand: Tensor | None, formula: str, a: float, b: float
-    ) -> Tensor:
-        row, other, bits = FORMULAS[formula], None, None
-        if operand is not None and row.gate:
-            bits = operand if row.gate == "pass" else ~operand
-        elif operand is not None:
-            other, ctx.other_shape = widen(operand), operand.shape
-        out, bits = row.apply(widen(input), other, a, b, bits)
-        # The compiler would rather keep the input and compare again, but that may be another
-        # op's output, and be overwritten. It never recomputes a flip, and this one is free.
-        ctx.save_for_backward(bits.flip([]))
-        ctx.formula, ctx.a = row.backward, a
-        # If a Function returns the very tensor of an earlier op, as a cast to its own type does,
-        # Dynamo in torch 2.11 gives it a gradient of zero. The compiler removes the copy.
-        return out.to(input.dtype, copy=True)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (bits,) = ctx.saved_tensors
-        grad = FORMULAS[ctx.formula].apply(widen(grad), None, ctx.a, ctx.a, bits)[0].to(grad.dtype)
-        for_other = grad.sum_to_size(ctx.other_shape) if ctx.needs_input_grad[1] else None
-        return grad, for_other, None, None, None
+def _composite(function: Callable[[Tensor], None]) -> Any:
+    _library.define(f"{function.__name__}(Tensor(a!) tensor) -> ()")
+    _library.impl(
+        function.__name__, internals.never_compiled(function), "CompositeImplicitAutograd"
+    )
+    return getattr(torch.ops.safe_ops, function.__name__).default
 
 
-def run_compiled(
-    formula: str, input: Tensor, inplace: bool, operand: Tensor | None, a: float, b: float
-) -> Tensor:
-    if operand is input:  # Dynamo refuses a Function that is given one tensor twice.
-        operand = input.view_as(input)
-    out = SafeFusedMask.apply(input, operand, formula, a, b)
-    return overwrite(input, out) if inplace else out
+@operator("(Tensor grad, Tensor needed) -> Tensor", lambda grad, _: grad.new_empty(()))
+def one_that_needs(grad: Tensor, needed: Tensor) -> Tensor:
+    """The number 1. The compiler cannot see into this, nor run it before it has the gradient."""
+    return grad.new_ones(())
+
+
+def _needing_last_values(saved: list[tuple[Tensor, Watch]], grads: Any) -> Any:
+    (grad,) = grads
+    for tensor, watch in saved if grad is not None else ():
+        if watch.is_overwritten():
+            grad = grad * one_that_needs(grad.detach()[(slice(1),) * grad.dim()], tensor)
+    return (grad,)
+
+
+@_composite
+def before_write_(input: Tensor) -> None:
+    reader_hooks.install()
+    if torch.is_grad_enabled():
+        producers.spare_producer(input)
+
+
+@_composite
+def after_op_(out: Tensor) -> None:
+    reader_hooks.install()
+    node = internals.base_of(out).grad_fn if torch.is_grad_enabled() else None
+    if node and (saved := producers.spare_in_graph(internals.inner_node(node))):
+        node.register_prehook(OwnHook(_needing_last_values, saved))
+
+
+def run(stock: Callable[[], Tensor], input: Tensor, inplace: bool) -> Tensor:
+    """stock runs an op whose last node alone saves a tensor that the program can reach."""
+    if inplace:
+        before_write_(input)
+    out = stock()
+    after_op_(out)
+    return out
+
+
+def run_activation(formula: str, input: Tensor, inplace: bool, *constants: float) -> Tensor:
+    stock = getattr(original, formula)
+    if inplace and formula == "leaky_relu" and constants[0] < 0:  # Stock's backward refuses this.
+        return overwrite(input, stock(input.clone(), *constants))
+    return run(lambda: stock(input, *constants, inplace), input, inplace)
+
+
+def overwrite(input: Tensor, values: Tensor) -> Tensor:
+    """Finish an op that is in place only by this copy, which the compiler removes again."""
+    before_write_(input)
+    return input.copy_(values)

@@ -27,14 +27,14 @@ def draw(input: Tensor, p: float, inplace: bool) -> tuple[Tensor, float, float]:
     if input.is_cuda:
         return _draw_as_cuda(input, p, inplace)
     kept = torch.empty_like(input, dtype=torch.bool)
-    # A compiler or a dispatch mode must see the draw, so that it can replay it.
-    watched = torch.compiler.is_dynamo_compiling() or internals.in_dispatch_mode()
+    # A dispatch mode must see the draw, so that it can replay it.
+    watched = internals.in_dispatch_mode()
     extension = None if watched else backends.extension()
     if extension and draws_as_stock(extension):
         extension.bernoulli(kept, 1 - p, torch.default_generator)
     else:
         kept.bernoulli_(1 - p)
-    scale = (_scale if watched else _known_scale)(p, input.dtype)
+    scale = _scale(p, input.dtype)
     return kept, scale, scale
 
 
@@ -64,9 +64,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype == torch.float64 else torch.float32
 
 
+@functools.lru_cache(64)
 def _scale(p: float, dtype: torch.dtype) -> float:
     """Stock divides its noise by 1 - p, which rounds the quotient to the input's type."""
     return rounded(1 / rounded(1 - p, _wide(dtype)), dtype)
-
-
-_known_scale = functools.lru_cache(64)(_scale)

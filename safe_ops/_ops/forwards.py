@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from torch import nn
 
+from .. import _torch as internals
 from .._torch import hooks
 
 Forward = Callable[..., Any]
@@ -53,3 +54,18 @@ def unwrapped_forward(cls: type[nn.Module]) -> Forward:
     """The class's forward, without our wrappers."""
     own, _, made = _wrapped.get(cls, (None, (), None))
     return (own or _inherited(cls)) if cls.forward is made else cls.forward
+
+
+def has_own_forward(layer: nn.Module) -> bool:
+    """Whether nobody but this package has replaced the forward that its library defines."""
+    home = getattr(unwrapped_forward(type(layer)), "__globals__", {}).get("__name__", "")
+    return home.startswith(("torch.nn.modules.", "timm.layers.")) and "forward" not in vars(layer)
+
+
+def runs_stocks_forward(layer: nn.Module) -> bool:
+    """Whether a call of the layer would run that forward and nothing else, such as a hook."""
+    try:
+        is_plain = internals.is_plain_call(layer) and not internals.has_global_module_hooks()
+    except AttributeError:  # This torch lacks one of those names.
+        return False
+    return is_plain and has_own_forward(layer)

@@ -29,25 +29,3 @@ def prepare_write(op: str, input: Tensor, recording: bool) -> None:
         # Stock refuses this before it writes, and words the reason best. Should it allow the
         # write after all, subtracting zero changes no value and saves nothing.
         input.sub_(input.new_zeros((), requires_grad=True))
-
-
-# Dynamo cannot trace the sparing, so it is given an operator, which is opened up later,
-# when AOTAutograd runs the graph with real autograd nodes.
-_library = torch.library.Library("safe_ops", "FRAGMENT")
-_library.define("overwrite_(Tensor(a!) input, Tensor values) -> ()")
-
-
-@internals.never_compiled
-def _overwrite(input: Tensor, values: Tensor) -> None:
-    if torch.is_grad_enabled():
-        spare_producer(input)
-    input.copy_(values)
-
-
-_library.impl("overwrite_", _overwrite, "CompositeImplicitAutograd")
-
-
-def overwrite(input: Tensor, values: Tensor) -> Tensor:
-    """Finish an in-place op under ``torch.compile``, which removes the copy again."""
-    torch.ops.safe_ops.overwrite_.default(input, values)
-    return input

@@ -7,7 +7,9 @@ would be shared by its replicas, which would then use the wrong weights.
 """
 
 import abc
+import functools
 import importlib.util
+import inspect
 import weakref
 from typing import Any
 
@@ -15,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F  # noqa: F401  TorchScript looks it up here.
 
+from .._autograd import reader_hooks
 from .._torch import hooks
 from . import draws
 from .forwards import Forward, set_wrapped
@@ -59,6 +62,11 @@ class StandsForStock(abc.ABCMeta):
         if stock := _namesake(cls):
             return mark(stock(*args, **kwargs), is_chosen=True)
         return super().__call__(*args, **kwargs)
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """Otherwise ``inspect`` would give that of the method above."""
+        return inspect.signature(functools.partial(cls.__init__, None))  # type: ignore[misc]
 
     def __instancecheck__(cls, instance: Any) -> bool:
         safe = getattr(getattr(instance, "__dict__", {}).get(MARK), "safe", None)
@@ -132,6 +140,7 @@ class Mark:
             _own_reprs.add(__repr__)
             _assign(stock, "__repr__", __repr__)
         set_wrapped(stock, _when_marked, True)
+        reader_hooks.install()  # A reader may come before the layer's first call.
         weakref.finalize(self, _unwrap, stock).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:

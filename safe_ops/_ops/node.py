@@ -4,7 +4,6 @@ For any call that is not plainly in order, each writes nothing and returns None.
 cannot trace them.
 """
 
-import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +11,10 @@ from typing import Any
 from torch import Tensor
 
 from .. import _torch as internals
-from .._autograd import hook_blocks, readers
+from .._autograd import reader_hooks, readers
 from .._autograd.producers import spare_producer
 from .._kernels import native
+from .._kernels.formulas import FORMULAS
 from .._kernels.interface import Window
 from .autograd import anchors_of, apply_mask
 from .fill import clear_filled
@@ -31,8 +31,8 @@ def _apply_mask(
 
 
 @internals.never_compiled
-def _clear_filled(grad: Tensor, packed: Tensor, shape: list[int], order: list[int]) -> Tensor:
-    return clear_filled(grad, packed, shape, order)
+def _clear_filled(grad: Tensor, packed: Tensor, shape: list[int]) -> Tensor:
+    return clear_filled(grad, packed, shape)
 
 
 @internals.never_compiled
@@ -67,10 +67,10 @@ def connect(extension: Any) -> None:
         _unpool,
         norm_gradients,
     )
-    hook_blocks.install()
-    extension.connect_readers(
-        ctypes.addressof(hook_blocks.entered), readers.VIEW_NODES, readers.roots, readers.judge
-    )
+    reader_hooks.install()
+    extension.connect_readers(readers.judge)
+    for row in FORMULAS.values():
+        extension.describe_stock(row.name, *row.saves, row.result, row.follows_grad)
     ops = extension
 
 

@@ -1,5 +1,6 @@
 """Tries the fused batch norm's C++ node, whose kernels are checked on their first use."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -43,5 +44,26 @@ def is_served(input: Any) -> bool:
 
 
 def try_batch_norm(input: Tensor, *arguments: Any) -> Tensor | None:
-    """It takes the arguments of ``batch_norm_act`` by position, and gives None if it declines."""
+    """It takes the arguments of ``batch_norm_act`` by position, and gives None if it declines.
+
+    One more says whether the activation that it stands for works in place.
+    """
     return node.ops.batch_norm(input, *arguments) if is_served(input) else None
+
+
+def as_layer(layer: Any, batch_norm: Callable[..., Tensor]) -> Tensor:
+    """Do what a stock norm's forward does, with this in the place of ``F.batch_norm``.
+
+    It is given the arguments after the input. A call that fails is not counted.
+    """
+    training, momentum = bool(layer.training), layer.momentum
+    tracks = training and layer.track_running_stats
+    count = layer.num_batches_tracked if tracks else None
+    if momentum is None:
+        momentum = 0.0 if count is None else 1.0 / (float(count) + 1)
+    mean, var = (layer.running_mean, layer.running_var) if tracks or not training else (None, None)
+    training = training or (mean is None and var is None)
+    out = batch_norm(mean, var, layer.weight, layer.bias, training, momentum, layer.eps)
+    if count is not None:
+        count.add_(1)
+    return out

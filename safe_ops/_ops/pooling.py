@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import _torch as internals
+from .._autograd import readers
+from .._autograd.functions import OwnFunction
 from .._kernels import layout, operators, reference
 from .._kernels.interface import Kernels, Window
 from .._kernels.operators import operator
@@ -144,7 +146,7 @@ def max_unpool(
     return out
 
 
-class SafeMaxPool(torch.autograd.Function):
+class SafeMaxPool(OwnFunction):
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, options: list[int], size: list[int], relu: bool, anchors: Anchors
@@ -187,8 +189,10 @@ def run(input: Tensor, options: Sequence[Any], ceil_mode: Any, relu: bool) -> Te
     if input.dim() not in (3, 4) or not input.numel() or not isinstance(ceil_mode, bool):
         return None
     plan = _plan(input, options, ceil_mode)
-    if plan is None:
+    if plan is None or (relu and not layout.is_settled(input)):
         return None
-    if input.dim() == 4:
-        return SafeMaxPool.apply(input, *plan, relu, anchors_of(input))
-    return SafeMaxPool.apply(input.contiguous()[None], *plan, relu, anchors_of(input))[0]
+    images = input if input.dim() == 4 else input.flatten().view(1, *input.shape)
+    out = SafeMaxPool.apply(images, *plan, relu, anchors_of(input))
+    if not relu:
+        readers.watch(out, input, is_input=True)
+    return out if input.dim() == 4 else out[0]

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _torch as internals
+from .._autograd import reader_hooks
 from .._kernels import backends, layout
 from . import checks, constants
 
@@ -21,7 +22,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 class Route(enum.Enum):
     STOCK = "the stock op, whose output must not be overwritten"
     UNRECORDED = "the stock op, since there is no gradient to record, after our in-place checks"
-    COMPILED = "the Python Function, as Dynamo traces it"
+    COMPILED = "the stock op, as compiled.py has Dynamo trace it"
     EAGER = "the Python Function"
 
 
@@ -60,6 +61,7 @@ def route_call(op: str, input: Any, **operands: Any) -> Route:
     way = route(input, *operands.values())
     if way is Route.EAGER:
         backends.backend_for(input.device)
+        reader_hooks.install()
     return way
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch as internals
-from .._autograd import hook_blocks
+from .._autograd import reader_hooks
 from .._build import first_use
 from .._kernels import backends, native
 from .._ops import node
@@ -91,11 +91,11 @@ def _probe() -> None:
     def block() -> Iterator[None]:
         try:
             set_on_this_thread(names)
-            hook_blocks.wrap_unpack_hooks(_as_patched_now)
+            reader_hooks.wrap_unpack_hooks(_as_patched_now)
             yield
         finally:
             set_on_this_thread(None)
-            hook_blocks.wrap_unpack_hooks(None)
+            reader_hooks.wrap_unpack_hooks(None)
 
     needed = hooks.PATCHED_OPS, hooks.HOOK_BLOCKS, hooks.LAYER_ATTRIBUTES
     trial = Trial(block, assign=hooks.LAYER_ATTRIBUTES.install)
@@ -112,7 +112,7 @@ def set_everywhere(names: frozenset[str]) -> None:
     bits, _everywhere = _bits(names), names
     if extension := native.loaded():
         extension.patch_everywhere(bits)
-    hook_blocks.wrap_unpack_hooks(_as_patched_now if names else None)
+    reader_hooks.wrap_unpack_hooks(_as_patched_now if names else None)
 
 
 def _as_patched_now(unpack: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:

@@ -7,16 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import _torch as internals
-from .._ops import autograd, fill, pooling, scatter
 from . import sites
-
-_OUR_FUNCTIONS = (
-    autograd.SafeMask,
-    autograd.SafeMaskGradient,
-    fill.SafeBroadcastFill,
-    pooling.SafeMaxPool,
-    scatter.SafeScatter,
-)
 
 
 class _Thread(threading.local):
@@ -48,8 +39,3 @@ def running_function() -> Any:
         return None
     node = internals.running_node()
     return node if internals.is_function_node(node) else None
-
-
-def is_ours(node: Any) -> bool:
-    """Whether this is the node of one of our own Functions, which recompute nothing."""
-    return internals.function_of(node) in _OUR_FUNCTIONS

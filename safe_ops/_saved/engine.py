@@ -15,12 +15,13 @@ from .records import Culprit, Record
 from .stack import Dropper
 
 ENGINE = "safe_ops_engine"  # On the ctx of a Function that ran under a guard: that guard's engine.
+BEGAN = "safe_ops_began"  # And the tick at which it began.
 
 
 class Recomputation(NamedTuple):
     """A forward that a backward has run again."""
 
-    tick: int  # When it first ran, by the engine's clock.
+    tick: int  # When it first ran, by the engine's clock, or 0 if that is not known.
     next_node: int  # The sequence number of the first node that came after it.
     # Whether it may have read what an op has written since. If not, only a write that no schema
     # declared can have reached it.
@@ -81,8 +82,8 @@ class Engine(Protocol):
     def unobserved(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A new callable, whose reads of tensors do not count as those of a recomputation."""
 
-    def before_foreign_hooks(self) -> None:
-        """Hooks that are not ours, such as a checkpoint's, are about to take over."""
+    def date_writes(self) -> None:
+        """Make sure that each write so far counts as earlier than the next tick."""
 
     def run_foreign_unpack(
         self, unpack: Callable[[], Tensor], since: int

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch as internals
+from .._autograd.readers import OwnHook
 from .._autograd.tensors import storage_of
 from .._torch import hooks
 from . import stack
@@ -52,7 +53,7 @@ def _as_saved(ctx: Any, unpacked: Tensor, original: _Original) -> Tensor:
             leaf.grad = unpacked.grad
 
     if internals.running_backward() >= 0:
-        handle = ctx.register_hook(pass_on)
+        handle = ctx.register_hook(OwnHook(pass_on))
     return unpacked
 
 

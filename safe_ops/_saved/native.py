@@ -17,7 +17,7 @@ from .._torch import Hooks, hooks
 from .._torch.names import is_older_than
 from . import sites
 from .cheap_ops import CHEAP_OPS
-from .engine import ENGINE, Judge, Recomputation
+from .engine import BEGAN, ENGINE, Judge, Recomputation
 from .records import Culprit, Record
 from .snapshots import Snapshot
 
@@ -99,7 +99,7 @@ class NativeEngine:
         def judge_function(ctx: Any, backward: int, tick: int, next_node: int, stale: Any) -> None:
             # The observer hears every Function in the process. One that ran under no guard is as
             # in stock, unless this backward also uses a cure. The plain engine follows its own.
-            engine = vars(ctx).get(ENGINE)
+            engine, tick = vars(ctx).get(ENGINE), tick or vars(ctx).get(BEGAN, 0)
             if engine is None or engine is self:
                 judge(Recomputation(tick, next_node, stale is not None), engine and stale, backward)
 
@@ -125,7 +125,7 @@ class NativeEngine:
     def unobserved(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(self.extension.unobserved, function)
 
-    def before_foreign_hooks(self) -> None:
+    def date_writes(self) -> None:
         """Every write is dated as it happens."""
 
     def run_foreign_unpack(

@@ -36,6 +36,9 @@ class Record(Protocol):
     def culprit(self) -> Culprit: ...
     def version_moved(self) -> bool: ...
     def keep_alive(self) -> None: ...
+    def last_write(self) -> int:
+        """A tick no earlier than the last move of its version, or 0 if none is known."""
+
     def for_backward(self) -> Tensor:
         """The live tensor, when that is known to hold the saved values."""
 

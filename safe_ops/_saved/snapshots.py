@@ -1,6 +1,7 @@
 """The record of a saved tensor whose writes could go unheard."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ class Snapshot:
         self.heard = Culprit()  # Where there is no witness, others fill this in.
         self.base = weakref.ref(base)
         self.version = internals.version_of(tensor)
+        self._dated = self.version, 0
         with internals.outside_dispatch_modes(tensor):
             lazy = sharing.lazy_copy(tensor, base, node) if is_lazy and self.storage else None
             self._alias = tensor.detach()
@@ -82,6 +84,17 @@ class Snapshot:
 
     def culprit(self) -> Culprit:
         return self.witness.culprit() if self.witness else self.heard
+
+    def date(self, now: Callable[[], int]) -> None:
+        """With no witness, a write is dated when it is noticed."""
+        if (version := internals.version_of(self._alias)) != self._dated[0]:
+            self._dated = version, now()
+            self.heard = self.heard if self.heard.tick else Culprit(tick=self._dated[1])
+
+    def last_write(self) -> int:
+        if self.witness:
+            return self.witness.last_write()
+        return self._dated[1] if internals.version_of(self._alias) == self._dated[0] else 0
 
     def version_moved(self) -> bool:
         return internals.version_of(self._alias) != self.version

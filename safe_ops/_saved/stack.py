@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 from .. import _torch as internals
 from .._autograd.owners import owner_of, set_owner
+from .._autograd.readers import Overwrite
 from .._torch import Hooks
 from .._torch.hooks import HOOK_STACK_FUNCTIONS, SAVED_TENSOR_HOOKS
 
@@ -33,6 +34,9 @@ class Keeper(Protocol):
 
     def spare(self, packed: Any, has_foreign: bool) -> bool:
         """One of our in-place ops is about to overwrite this. Say whether it may."""
+
+    def on_overwrite(self, overwrite: Overwrite) -> None:
+        """A tensor that only stock's op would have saved is overwritten, and may have a reader."""
 
 
 class Dropper(Protocol):
@@ -70,8 +74,10 @@ class _Entry:
     foreign: Hooks | None
     on_end: Callable[[], None] | None
 
-    def keeps_stocks_check(self) -> bool:
-        return not self.keeper and not self.foreign
+    def checks_readers(self, overwrite: Overwrite) -> bool:
+        if self.keeper:
+            self.keeper.on_overwrite(overwrite)
+        return self.keeper is not None
 
     def spare(self, packed: Any) -> bool:
         if self.dropper and self.dropper.owns(packed):

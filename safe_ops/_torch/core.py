@@ -6,6 +6,7 @@ value or a gradient.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -120,18 +121,30 @@ def may_have_hooks() -> bool:
     return _top_hooks is None or _top_hooks(True) is not None
 
 
-def never_compiled(function: Function) -> Function:
-    """Keep Dynamo out of a callback and its callees, without importing Dynamo."""
+def never_compiled(function: Function, *, nor_its_callees: bool = True) -> Function:
+    """Keep Dynamo out of a callback, without importing Dynamo."""
     try:
         frames = torch._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if nor_its_callees else default)
+        frames.set_code_exec_strategy(function.__code__, strategy)
     except AttributeError:
         pass  # Dynamo then traces what it can of the function, and runs the rest.
     return function
 
 
+def without_torch_function() -> contextlib.AbstractContextManager[None]:
+    """Neither a mode nor a subclass sees our look at a tensor. A subclass may forbid even that."""
+    return torch._C.DisableTorchFunction()
+
+
 # Tensors and nodes
+
+_HAS_VERSIONS, _moving = hasattr(Tensor, "_version"), itertools.count(0, 2)
+_HAS_NODE_NUMBERS = hasattr(torch.autograd.function.BackwardCFunction, "_sequence_nr")
+_HOOK_FUNCTION = find("torch.nn.modules._functions.BackwardHookFunction", None)
+_COPY_SLICES = find("torch._C._functions.CopySlices", None)
+_running_node = find("torch._C._current_autograd_node", lambda: None)
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -139,13 +152,53 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
-def watch_version(tensor: Tensor, moves: int = 0) -> Callable[[], bool]:
-    """A test of whether its version may have moved more often than that. It holds no memory."""
-    if not hasattr(tensor, "_version"):
-        return lambda: True
-    counter, version = tensor.detach(), tensor._version + moves
-    counter.data = tensor.new_empty(0)
-    return lambda: counter._version != version
+def version_of(tensor: Tensor) -> int:
+    """Where that cannot be read, it seems to move all the time."""
+    return tensor._version if _HAS_VERSIONS else next(_moving)
+
+
+def version_reader(tensor: Tensor) -> Callable[[], int]:
+    """Reads its version at any later time. It holds no memory, but for a subclass's."""
+    counter = tensor.detach()
+    if not has_python_dispatch(tensor):
+        counter.data = tensor.new_empty(0)
+    return functools.partial(version_of, counter)
+
+
+def watch_version(tensor: Tensor) -> Callable[[], bool]:
+    """A test of whether its version has moved."""
+    read, version = version_reader(tensor), version_of(tensor)
+    return lambda: read() != version
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr() if _HAS_NODE_NUMBERS else -1
+
+
+def running_node() -> Any:
+    """Use this sparingly, like grad_fn: from torch 2.13, a chain of some 30,000 built-in
+    nodes that Python has seen overflows the stack when it is freed."""
+    return _running_node()
+
+
+def function_of(node: Any) -> type:
+    """The Function of a node, or ``object`` for a built-in node."""
+    return getattr(node, "_forward_cls", object)
+
+
+def is_compiled_node(node: Any) -> bool:
+    """Whether this Function's node runs a compiled graph, which declares all that it writes."""
+    return hasattr(function_of(node), "_aot_id")
+
+
+def is_hook_function(cls: type) -> bool:
+    """Whether this is the Function with which a module's backward hooks are set up."""
+    return cls is _HOOK_FUNCTION
+
+
+def inner_node(node: Any) -> Any:
+    """The node of an in-place op on a view, which CopySlices hides. None before torch 2.14."""
+    return getattr(node, "_wrapped_node", None) if type(node) is _COPY_SLICES else node
 
 
 HAS_SEQUENCE_NUMBERS = find("torch.autograd._get_sequence_nr", None) is not None

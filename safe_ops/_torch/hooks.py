@@ -110,10 +110,14 @@ def _switch_on(name: str) -> Callable[[Any], None]:
     return lambda extension: extension.install(name)
 
 
-@functools.cache
 def _follow_hook_blocks(enter: Callable[..., None], leave: Callable[..., None]) -> None:
     _wrap_method(saved_tensors_hooks, "__enter__", enter)
     _wrap_method(saved_tensors_hooks, "__exit__", leave)
+
+
+def _follow_tensor_hooks(register: Callable[..., Any]) -> None:
+    for name in ("register_hook", "register_post_accumulate_grad_hook"):
+        _wrap_method(Tensor, name, register)
 
 
 @functools.cache
@@ -163,10 +167,34 @@ LAYER_ATTRIBUTES = Hook(
 HOOK_BLOCKS = Hook(
     "`saved_tensors_hooks.__enter__` and `__exit__`",
     "Autograd checks no version inside such a block, and a checkpoint must keep its patch.",
-    "on the first use of an op",
+    "on the first use of an op or a guard",
     True,
     _follow_hook_blocks,
     probes.unpack_hook_keeps_the_patch,
+)
+TENSOR_HOOKS = Hook(
+    "`Tensor.register_hook` and `register_post_accumulate_grad_hook`",
+    "A hook can read a tensor that autograd does not check.",
+    "on the first use of an op or a guard",
+    True,
+    _follow_tensor_hooks,
+    probes.tensor_hook_is_observed,
+)
+FUNCTION_CONTEXTS = Hook(
+    "`__init__` of a custom Function's `ctx`",
+    "`apply` is often bound at import, but every call makes a ctx.",
+    "on the first use of an op or a guard",
+    True,
+    private.on_new_context,
+    probes.ctx_attribute_is_cured,
+)
+FUNCTION_METHODS = Hook(
+    "`forward` and `setup_context` of custom Functions",
+    "We must see what a Function's ctx keeps, and a guard must see its outputs.",
+    "when each first runs after that",
+    True,
+    _set_or_delete,
+    probes.ctx_attribute_is_cured,
 )
 PATCHED_OPS = Hook(
     "the autograd kernels of the ops that `patch()` names",
@@ -194,22 +222,6 @@ HOOK_STACK_FUNCTIONS = Hook(
     False,
     private.route_hook_stack,
     probes.other_hooks_are_joined,
-)
-FUNCTION_CONTEXTS = Hook(
-    "`__init__` of a custom Function's `ctx`",
-    "`apply` is often bound at import, but every call makes a ctx.",
-    "when a guard first starts",
-    True,
-    functools.cache(private.on_new_context),
-    probes.ctx_attribute_is_cured,
-)
-FUNCTION_METHODS = Hook(
-    "`forward` and `setup_context` of custom Functions",
-    "A guard must see a Function's outputs, and what its ctx keeps.",
-    "when each first runs under a guard",
-    True,
-    _set_or_delete,
-    probes.ctx_attribute_is_cured,
 )
 SAVE_FOR_BACKWARD = Hook(
     "`ctx.save_for_backward`",

@@ -34,6 +34,11 @@ _OVERRIDES = [
     "torch._C._dispatch_tls_is_dispatch_key_included",
 ]
 _POOLS = _under("torch.ops.aten", "_adaptive_avg_pool2d _adaptive_avg_pool3d")
+_GLOBAL_MODULE_HOOKS = _under(
+    "torch.nn.modules.module",
+    """_global_forward_hooks _global_forward_pre_hooks _global_backward_hooks
+    _global_backward_pre_hooks""",
+)
 _MODULES = _under("torch.nn.Module()", "_parameters _buffers _modules")
 _FUNCTION_MODES = [
     *_under(
@@ -82,7 +87,7 @@ _GUARDS = [
     "torch.autograd.function.BackwardCFunction._sequence_nr",
     "torch.nn.Module()._forward_hooks",
     "torch.nn.modules._functions.BackwardHookFunction._backward_cls._forward_cls",
-    "torch.nn.modules.module._global_forward_hooks",
+    *_GLOBAL_MODULE_HOOKS,
 ]
 _RECOMPUTE = [
     *_SAVED_TENSORS,
@@ -91,6 +96,7 @@ _RECOMPUTE = [
     "torch._log_softmax_backward_data",
 ]
 _FUSE = [
+    *_GLOBAL_MODULE_HOOKS,
     *_MODULES,
     *_FUNCTION_MODES,
     *_under("torch.nn.Module", "_call_impl _compiled_call_impl _wrapped_call_impl"),
@@ -99,7 +105,7 @@ _FUSE = [
     ),
 ]
 NEEDS = {
-    "patch": [*_HOOKS, *_MODULES, *_OVERRIDES, *_POOLS],
+    "patch": [*_HOOKS, *_MODULES, *_OVERRIDES, *_POOLS, *_GLOBAL_MODULE_HOOKS],
     "convert": [*_HOOKS, *_MODULES, *_FUNCTION_MODES],
     "fuse": _FUSE,
     "recompute": _RECOMPUTE,

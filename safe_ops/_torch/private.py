@@ -86,10 +86,6 @@ def alias_in_dispatch_mode(tensor: Tensor) -> Tensor:
 # Tensors and nodes
 
 
-def version_of(tensor: Tensor) -> int:
-    return tensor._version
-
-
 def values_of(tensor: Tensor) -> Tensor:
     """The strided tensor that holds a sparse one's values, or else the tensor itself."""
     if tensor.is_sparse:
@@ -165,11 +161,6 @@ def node_type(name: str) -> type:
     return getattr(torch._C._functions, name)  # type: ignore[attr-defined]
 
 
-def is_compiled_node(node: Any) -> bool:
-    """Whether this Function's node runs a compiled graph, which declares all that it writes."""
-    return hasattr(node._forward_cls, "_aot_id")
-
-
 def was_freed(node: Any) -> bool:
     """Whether a backward has let go of what this node saved."""
     for name in slot_names(node.__class__):
@@ -179,25 +170,6 @@ def was_freed(node: Any) -> bool:
             except RuntimeError:
                 return True
     return False
-
-
-def function_of(node: Any) -> type:
-    return node._forward_cls
-
-
-def inner_node(node: Any) -> Node | None:
-    """The node of an in-place op on a view, which CopySlices hides. None before torch 2.14."""
-    return getattr(node, "_wrapped_node", None) if type(node) is node_type("CopySlices") else node
-
-
-def sequence_number(node: Node) -> int:
-    return node._sequence_nr()
-
-
-def running_node() -> Node | None:
-    """Use this sparingly, like grad_fn: from torch 2.13, a chain of some 30,000 built-in
-    nodes that Python has seen overflows the stack when it is freed."""
-    return torch._C._current_autograd_node()
 
 
 def running_backward() -> int:
@@ -248,11 +220,6 @@ def backward_entries(ctx: Any) -> list[str]:
     return [name for name in ("apply", "apply_boxed") if hasattr(ctx, name)]
 
 
-def is_hook_function(cls: type) -> bool:
-    """Whether this is the Function with which a module's backward hooks are set up."""
-    return cls is torch.nn.modules._functions.BackwardHookFunction
-
-
 def is_checkpoint_function(cls: type) -> bool:
     return cls is getattr(sys.modules.get("torch.utils.checkpoint"), "CheckpointFunction", None)
 
@@ -269,9 +236,12 @@ def has_forward_hooks(module: torch.nn.Module, *, or_global: bool) -> bool:
 
 
 def has_global_module_hooks() -> bool:
-    tables = vars(torch.nn.modules.module).items()
-    return any(
-        table for name, table in tables if name.startswith("_global_") and isinstance(table, dict)
+    tables = torch.nn.modules.module
+    return bool(
+        tables._global_forward_hooks
+        or tables._global_forward_pre_hooks
+        or tables._global_backward_hooks
+        or tables._global_backward_pre_hooks
     )
 
 
@@ -330,11 +300,6 @@ def insert_function_mode(mode: Any) -> None:
 
 def remove_function_mode(mode: Any) -> None:
     change_function_modes(lambda modes: modes.remove(mode) if mode in modes else None)
-
-
-def without_torch_function() -> AbstractContextManager[None]:
-    """Neither a mode nor a subclass sees our look at a tensor. A subclass may forbid even that."""
-    return torch._C.DisableTorchFunction()
 
 
 # Saved-tensor hooks

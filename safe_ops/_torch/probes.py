@@ -146,6 +146,13 @@ def ctx_attribute_is_cured(trial: Trial) -> bool:
     return _gradient(base).tolist() == [2] * 4
 
 
+def tensor_hook_is_observed(trial: Trial) -> bool:
+    leaf = _leaf()
+    with trial.block():
+        handle = leaf.register_hook(print)
+    return handle.hooks_dict_ref()[handle.id] is not print
+
+
 class _Keep(_Scale):
     @staticmethod
     def forward(ctx: Any, x: Tensor, factor: Tensor) -> Tensor:

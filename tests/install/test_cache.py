@@ -79,11 +79,22 @@ def test_torch_upgrade_or_damaged_library_builds_again(cache, tmp_path):
     assert log.read_text().count("link") == 4  # The first two are the kernels and the guards.
 
 
+def test_cache_is_private_whatever_the_umask(cache, tmp_path):
+    compiler, _ = stand_in_compiler(tmp_path)
+    home = {"SAFE_OPS_CACHE_DIR": None, "XDG_CACHE_HOME": tmp_path / "a" / "b"}
+    assert python(code=f"import os; os.umask(0o002); {ASK}", CXX=compiler, **home).stdout == "cpp\n"
+    (library,) = (tmp_path / "a/b/safe_ops").glob("*.so")
+    assert [folder.stat().st_mode & 0o777 for folder in library.parents[:3]] == [0o700] * 3
+
+
 def test_cache_that_cannot_be_written_gives_way_to_a_private_folder(cache, tmp_path):
     compiler, _ = stand_in_compiler(tmp_path)
     # Unlike a mode bit, this stops root too.
     assert python(code=ASK, CXX=compiler, SAFE_OPS_CACHE_DIR="/proc/safe_ops").stdout == "cpp\n"
     (spare,) = tmp_path.glob("safe_ops-*")
+    code = "from safe_ops._build import describe_cache; print(describe_cache())"
+    report = python(code=code, SAFE_OPS_CACHE_DIR="/proc/safe_ops").stdout
+    assert report.startswith(f"{spare}, because /proc/safe_ops cannot be used")
     spare.chmod(0o777)
     run = python(code=ASK, CXX=compiler, SAFE_OPS_CACHE_DIR="/proc/safe_ops")
     assert run.stdout == "torch\n" and "set SAFE_OPS_CACHE_DIR" in run.stderr

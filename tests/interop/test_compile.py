@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,14 +7,12 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor import metrics
 from torch._inductor.utils import run_and_get_code
-from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import safe_ops
-from safe_ops._kernels.formulas import FORMULAS
-from safe_ops._ops.compiled import SafeFusedMask
 
 from ..harness import STOCK_ERROR, python
+from ..readers import READERS
 from ..table import each_op
 from .networks import images, step
 
@@ -56,48 +56,103 @@ def test_new_sizes_need_no_new_graph():
 
 @pytest.mark.parametrize("drop", [safe_ops.dropout, safe_ops.relu_dropout])
 @pytest.mark.parametrize("inplace", [False, True])
-def test_dropout_survives_a_write_after_the_region(drop, inplace):
+def test_dropout_survives_a_write_inside_the_region(drop, inplace):
     x = torch.ones(1000, requires_grad=True)
     out = torch.compile(
-        lambda x: drop(x * 1, 0.2, inplace=inplace), backend="aot_eager", fullgraph=True
+        lambda x: drop(x * 1, 0.2, inplace=inplace).add_(1), backend="aot_eager", fullgraph=True
     )(x)
-    noise = out.detach().clone()
+    noise = out.detach() - 1
     assert noise.unique().tolist() == [0, 1.25] and 0.9 < noise.mean() < 1.1
-    assert_close(torch.autograd.grad(out.add_(1).sum(), x)[0], noise)
+    assert_close(torch.autograd.grad(out.sum(), x)[0], noise)
 
 
 @each_op(without=["dropout"])
 @pytest.mark.parametrize("inplace", [False, True])
-def test_every_op_survives_a_write_after_the_region(op, inplace):
+def test_every_op_survives_a_write_inside_the_region(op, inplace):
     x = torch.randn(2, 3, 4, 9).to(memory_format=torch.channels_last).requires_grad_()
     operands = op.operands(x)
     compiled = torch.compile(
-        lambda x: op(x.tanh(), *operands, inplace=inplace),
+        lambda x: op(x.tanh(), *operands, inplace=inplace).add_(1),
         backend="aot_eager",
         fullgraph=True,
         dynamic=True,
     )
     wanted = op.stock(x.tanh(), *operands) + 1
-    got = compiled(x).add_(1)
+    got = compiled(x)
     assert_close(got, wanted)
     assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (got, wanted)))
 
 
-@pytest.mark.parametrize("formula", [name for name in FORMULAS if name != "copy"])
-def test_traced_result_is_the_tensor_of_one_op_alone(formula):
-    # Otherwise Dynamo in torch 2.11 gives it a gradient of zero, and CI runs later versions.
-    results = []
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("inside", [False, True])
+def test_write_after_the_region_keeps_stocks_check(compiler, inside):
+    """The compiler hides the result's readers, even if it has cured a write inside the region."""
+    linear, relu = nn.Linear(4, 4), safe_ops.SafeReLU()
 
-    class Record(TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            results.append(func(*args, **kwargs or {}))
-            return results[-1]
+    def block(x):
+        return relu(linear(x)).add_(x) if inside else relu(linear(x))
 
-    x = torch.randn(9, requires_grad=True)
-    operand = x > 0 if FORMULAS[formula].gate else x.detach()
-    with Record():
-        out = SafeFusedMask.apply(x, operand, formula, 0.1, 0.5)
-    assert sum(result is out for result in results) == 1
+    compiled, x = torch.compile(block, backend=compiler, fullgraph=True), torch.randn(3, 4)
+    grads = (torch.autograd.grad(f(x).square().sum(), linear.weight) for f in (compiled, block))
+    assert_close(*grads)
+    if inside or compiler == "aot_eager":  # Stock has no check where Inductor saves a mask.
+        h = compiled(x)
+        with pytest.raises(RuntimeError, match=STOCK_ERROR):
+            h.add_(READERS["keyword"](h)).sum().backward()
+
+
+class KeepsInput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = x
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.x
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+@pytest.mark.parametrize("reader", [KeepsInput.apply, READERS["keyword"], READERS["hook"]])
+@pytest.mark.parametrize("part", ["op", "reader", "both"])
+def test_reader_in_or_beside_a_region_is_right_or_refused(compiler, reader, part):
+    def block(x, add, relu=safe_ops.relu, reader=reader):
+        h = relu(x * 1)
+        return add(h, reader(h))
+
+    x, compile = (
+        torch.randn(3, 4, requires_grad=True),
+        functools.partial(torch.compile, backend=compiler),
+    )
+    wanted = torch.autograd.grad(block(x, torch.add).sum(), x)
+    run = {
+        "op": functools.partial(block, relu=compile(safe_ops.relu)),
+        "reader": functools.partial(block, reader=compile(lambda h: reader(h))),
+        "both": compile(block),
+    }[part]
+    assert_close(torch.autograd.grad(run(x, torch.add).sum(), x), wanted)
+    try:
+        got = torch.autograd.grad(run(x, lambda h, other: h.add_(other)).sum(), x)
+    except RuntimeError as error:
+        assert STOCK_ERROR in str(error)
+    else:
+        assert_close(got, wanted)
+
+
+def test_forward_of_a_function_that_breaks_the_graph_is_still_compiled():
+    class Breaks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            x = x.sin()
+            torch._dynamo.graph_break()
+            return x.cos()
+
+        backward = staticmethod(lambda ctx, grad: grad)
+
+    safe_ops.relu(x := torch.ones(2, requires_grad=True))
+    counter = CompileCounterWithBackend("eager")
+    torch.compile(lambda x: Breaks.apply(x), backend=counter)(x)
+    assert counter.op_count == 2
 
 
 def test_inductor_runs_all_the_ops_together():
@@ -109,7 +164,7 @@ def test_inductor_runs_all_the_ops_together():
     x = torch.randn(2, 9, 4, 4).to(memory_format=torch.channels_last).requires_grad_()
     outs = torch.compile(function, fullgraph=True)(x), function(x)
     assert_close(*outs)
-    assert_close(*(torch.autograd.grad(y.mul_(2).square().sum(), x) for y in outs))
+    assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in outs))
 
 
 @pytest.mark.parametrize("inplace", [False, True])
@@ -123,25 +178,22 @@ def test_activation_fuses_with_its_producer(inplace):
             out, (code,) = run_and_get_code(function, x)
         passes.append(metrics.generated_kernel_count)
     assert 0 < passes[1] <= passes[0] and "ops.safe_ops" not in code
-    grads = (torch.autograd.grad(y.square().sum(), x) for y in (out.add_(1), norm(x).relu() + 1))
+    grads = (torch.autograd.grad(y.square().sum(), x) for y in (out, norm(x).relu()))
     assert_close(*grads, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_compiler_keeps_no_output_in_the_place_of_a_mask(dtype):
+def test_inputs_and_outputs_may_be_overwritten_inside_the_region(dtype):
     def function(x):
         outs = [safe_ops.relu(x)]
         for slope in (0.5, 0.25, 2):
-            outs.append(safe_ops.leaky_relu(outs[-1] - 1, slope))
-        return outs
+            outs.append(safe_ops.leaky_relu(source := outs[-1] - 1, slope))
+            source.zero_()
+        return sum(out.mul_(2).sum() for out in outs)
 
     x = torch.randn(99, dtype=dtype, requires_grad=True)
-    grads = []
-    for run in (torch.compile(function, backend="aot_eager", fullgraph=True), function):
-        outs = run(source := x.clone())
-        source.detach().zero_()
-        grads.append(torch.autograd.grad(sum(out.mul_(2).sum() for out in outs), x))
-    assert_close(*grads)
+    runs = torch.compile(function, backend="aot_eager", fullgraph=True), function
+    assert_close(*(torch.autograd.grad(run(x), x) for run in runs))
 
 
 def test_in_place_op_writes_to_the_regions_input():
@@ -149,15 +201,16 @@ def test_in_place_op_writes_to_the_regions_input():
     y = x.clone()
     assert torch.compile(safe_ops.SafeReLU(True), backend="aot_eager", fullgraph=True)(y) is y
     assert_close(y, x.relu())
-    assert_close(torch.autograd.grad(y.add_(1).sum(), x)[0], (x > 0).float())
+    assert_close(torch.autograd.grad(y.sum(), x)[0], (x > 0).float())
 
 
 def test_patching_after_a_compile_takes_effect(extension):
     x = torch.randn(9, requires_grad=True)
-    module = torch.compile(nn.Sequential(nn.ReLU()), backend="aot_eager", fullgraph=True)
+    relu = nn.ReLU()
+    module = torch.compile(lambda t: relu(t).add_(1), backend="aot_eager", fullgraph=True)
 
     def overwritten(function):
-        return torch.autograd.grad(function(x).add_(1).sum(), x)[0]
+        return torch.autograd.grad(function(x).sum(), x)[0]
 
     for _ in range(2):
         with pytest.raises(RuntimeError, match=STOCK_ERROR):
@@ -165,7 +218,7 @@ def test_patching_after_a_compile_takes_effect(extension):
         with safe_ops.patch():
             assert_close(overwritten(module), (x > 0).float())
             with pytest.raises(RuntimeError, match=STOCK_ERROR):
-                overwritten(torch.compile(lambda t: F.relu(t), backend="aot_eager"))
+                overwritten(torch.compile(lambda t: F.relu(t).add_(1), backend="aot_eager"))
     fresh = torch.compile(lambda t: F.relu(t) * 2, backend="aot_eager")
     assert_close(torch.autograd.grad(fresh(x).sum(), x)[0], 2.0 * (x > 0))
 

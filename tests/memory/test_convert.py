@@ -1,5 +1,4 @@
 import copy
-import functools
 import re
 import types
 
@@ -163,12 +162,24 @@ def test_report_names_the_loss_groups_layers_and_gives_code_that_works(
     loss = re.search(r"^the loss +(\S+)", out, re.MULTILINE)
     assert float(loss[1]) == pytest.approx(3 * 512 * 1500 * 4e-6, abs=0.1)
     assert not any("forward" in vars(layer) for layer in model.modules())
-    exec(
-        report.code, {"model": model, "safe_ops": safe_ops, "torch": torch, "functools": functools}
-    )
+    exec(report.code, {"model": model})
     model(x).backward()
     peak = live_and_peak(lambda: model(x).backward())[1]
     assert peak == pytest.approx(report.peak[report.recommended], rel=0.1)
+
+
+def test_report_recommends_nothing_that_updates_statistics_twice(capsys):
+    def block():
+        return nn.Sequential(nn.Conv2d(2, 64, 1), nn.BatchNorm2d(64), nn.Conv2d(64, 2, 1))
+
+    model, x = nn.Sequential(*(block() for _ in range(8))), torch.randn(8, 2, 16, 16)
+    report, stock = memory_report(model, x), copy.deepcopy(model)
+    assert report.peak["checkpointing"] < 0.6 * report.peak[report.recommended]
+    assert "Checkpointing is not recommended" in capsys.readouterr().out
+    stock(x).sum().backward()
+    exec(report.code, {"model": model})
+    model(x).sum().backward()
+    torch.testing.assert_close(model.state_dict(), stock.state_dict())
 
 
 @needs_extension

@@ -1,15 +1,25 @@
 """What recompute() rebuilds from: weights that are mapped from a file, and dropout's mask."""
 
 import contextlib
+import ctypes
+import functools
 import platform
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import safe_ops
 
-from ..harness import DEVICE, HEARS_EVERY_POINTER, assert_same, needs_native_engine, python
+from ..harness import (
+    DEVICE,
+    HEARS_EVERY_POINTER,
+    STOCK_ERROR,
+    assert_same,
+    needs_native_engine,
+    python,
+)
 
 pytestmark = [
     needs_native_engine,
@@ -56,6 +66,49 @@ def test_cast_of_a_mapped_weight_is_rebuilt_as_it_was(mapped, write):
         grads.append(torch.autograd.grad(out.square().sum(), x)[0])
     assert_same(*grads)
     assert dropped == (array is None)
+
+
+def through_a_pointer(tensor):
+    pointer = tensor.data_ptr()
+    return lambda: ctypes.memset(pointer, 0, 4)
+
+
+def through_dlpack(tensor):
+    pointer = (array := np.from_dlpack(tensor.detach())).ctypes.data
+    return lambda: ctypes.memset(pointer, 0, array.itemsize)
+
+
+@pytest.mark.parametrize("way", [through_a_pointer, through_dlpack, "file"])
+def test_weight_that_is_written_unheard_gives_stocks_gradient_or_an_error(mapped, tmp_path, way):
+    layer = mapped() if way == "file" else nn.Linear(64, 64)
+    zeros = {name: torch.zeros_like(value) for name, value in layer.state_dict().items()}
+    save_over = functools.partial(torch.save, zeros, tmp_path / "weights.pt")
+    write = save_over if way == "file" else way(layer.weight)
+    x, losses = torch.randn(4, 64, requires_grad=True), []
+    for context in (contextlib.nullcontext, safe_ops.recompute):
+        with context(), torch.autocast("cpu", torch.bfloat16):
+            losses.append(layer(x).square().sum())
+    write()
+    assert_stocks_or_refused(losses, x)
+
+
+@pytest.mark.parametrize("way", [through_a_pointer, through_dlpack])
+def test_so_do_logits_that_the_loss_holds(way):
+    x, losses, writes = torch.randn(129, 8501, requires_grad=True), [], []
+    for context in (contextlib.nullcontext, safe_ops.recompute):
+        with context():
+            writes.append(way(logits := x * 1))
+            losses.append(nn.functional.cross_entropy(logits, torch.arange(129)))
+        writes[-1]()
+    assert_stocks_or_refused(losses, x)
+
+
+def assert_stocks_or_refused(losses, x):
+    wanted = torch.autograd.grad(losses[0], x)
+    try:
+        assert_same(torch.autograd.grad(losses[1], x), wanted)
+    except RuntimeError as error:
+        assert STOCK_ERROR in str(error)
 
 
 def test_file_that_another_process_could_write_is_no_source(tmp_path):

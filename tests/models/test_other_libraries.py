@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import timm
 import torch
 import torchvision
 from captum.attr import DeepLift
@@ -49,3 +50,19 @@ def test_torchvisions_feature_extractor_finds_its_nodes():
     assert ours == theirs
     nodes = ["layer1.0.relu_1", "maxpool"]
     assert_close(*both(lambda model: create_feature_extractor(model, nodes)(x), stock))
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        lambda model: timm.utils.freeze(model) or model,
+        timm.layers.convert_sync_batchnorm,
+        timm.layers.convert_splitbn_model,
+    ],
+)
+def test_timms_tools_replace_the_norm_and_leave_the_activation(tool):
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), safe_ops.SafeBatchNormAct2d(4)).eval()
+    x = torch.randn(4, 3, 2, 2)
+    wanted, model = model(x), tool(model).eval()
+    assert type(model[1].norm) is not nn.BatchNorm2d
+    torch.testing.assert_close(model(x), wanted)

@@ -25,7 +25,7 @@ def test_broadcast_mask_costs_a_bit_for_each_of_its_own_elements(backend, shape,
     mask = own.expand(SHAPE) if expanded else own
     *got, saved = both_ways(lambda x: safe_ops.masked_fill(x, mask, -torch.inf), x)
     assert_same(got, both_ways(lambda x: x.masked_fill(mask, -torch.inf), x)[:2])
-    assert saved == (own.numel() + 7) // 8 and got[0].stride() == got[1].stride() == x.stride()
+    assert saved == (own.numel() + 7) // 8 and got[0].is_contiguous() and got[1].is_contiguous()
 
 
 def test_even_a_tiny_mask_costs_no_more_than_stocks(backend):

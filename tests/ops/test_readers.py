@@ -1,78 +1,147 @@
-"""A mask takes away ReLU's check of its output. A reader with no check of its own must keep it."""
+"""A mask takes away stock's check of a tensor. A reader with no check of its own must keep it."""
 
 import contextlib
+import functools
+import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
 
 from ..harness import STOCK_ERROR, assert_same
+from ..readers import READERS, Square, offloaded
+
+STOCK = contextlib.nullcontext
 
 
-class KeepsInCtx(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.kept = {"x": x}
-        return x * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad * ctx.kept["x"]
+def fused(*layers):
+    return lambda h: safe_ops.fuse(nn.Sequential(*layers))(h)
 
 
-def offloaded(h):
-    with save_on_cpu():
-        return h.sin()
+def frozen(layer):
+    return layer.eval().requires_grad_(False)
 
 
-def by_keyword(h):
-    return checkpoint(lambda input: (input + 1).sin(), input=h, use_reentrant=False)
-
-
-READERS = {
-    "offloaded": offloaded,
-    "keyword": by_keyword,
-    "closure": lambda h: checkpoint(lambda: h.sin(), use_reentrant=False),
-    "view": lambda h: offloaded(h.t()[None].flatten(0, 1)).t(),
-    "ctx": KeepsInCtx.apply,
-}
+# Stock saves the outputs of these.
 ACTIVATIONS = {
-    "relu": (safe_ops.relu, contextlib.nullcontext),
-    "relu_": (lambda h: safe_ops.relu(h, True), contextlib.nullcontext),
-    "add_relu": (lambda h: safe_ops.add_relu(h, h), contextlib.nullcontext),
-    "leaky_relu_": (lambda h: safe_ops.leaky_relu(h, 0.1, True), contextlib.nullcontext),
+    "relu": (safe_ops.relu, STOCK),
+    "relu_": (lambda h: safe_ops.relu(h, True), STOCK),
+    "add_relu": (lambda h: safe_ops.add_relu(h, h), STOCK),
+    "add_relu_wider": (lambda h: safe_ops.add_relu(h, h.double(), inplace=True), STOCK),
+    "leaky_relu_": (lambda h: safe_ops.leaky_relu(h, 0.1, True), STOCK),
+    "norm": (lambda h: safe_ops.SafeBatchNormAct1d(4)(h), STOCK),
+    "fuse": (fused(nn.BatchNorm1d(4), nn.ReLU()), STOCK),
+    "producer": (lambda h: safe_ops.masked_zero(h.tanh(), h > 1, inplace=True), STOCK),
     "patch": (F.relu, safe_ops.patch),
     "recompute": (safe_ops.relu, safe_ops.recompute),
     "dropped": (lambda h: h.sin().relu(), safe_ops.recompute),
 }
+# And the inputs of these.
+SAVERS = {
+    "leaky_relu": F.leaky_relu,
+    "hardtanh": F.hardtanh,
+    "threshold": lambda h: F.threshold(h, 0.1, 1),
+    "max_pool": lambda h: F.max_pool2d(h.expand(2, 3, 4), 1)[0],
+    "avg_pool": lambda h: F.avg_pool2d(h[None], 1)[0],
+    "conv": lambda h: F.conv1d(h, torch.ones(3, 3, 1)),
+    "fuse": fused(frozen(nn.BatchNorm1d(4)), nn.ReLU()),
+}
+
+
+def start():
+    return torch.linspace(-1, 2, 12).view(3, 4).requires_grad_()
 
 
 def gradient(activation, reader, writes):
-    x = torch.linspace(-1, 2, 12).view(3, 4).requires_grad_()
+    x = start()
     h = activation(x * 1)
     update = reader(h)
-    return torch.autograd.grad((h.add_(update) if writes else h + update).square().sum(), x)[0]
+    (h.add_(update) if writes else h + update).square().sum().backward()
+    return x.grad
+
+
+def refused():
+    return pytest.raises(RuntimeError, match=STOCK_ERROR)
 
 
 @pytest.mark.parametrize("reader", READERS)
-@pytest.mark.parametrize("name", ACTIVATIONS)
-def test_write_that_misleads_a_reader_is_refused(extension, name, reader):
-    activation, context = ACTIVATIONS[name]
+def test_write_to_an_output_that_misleads_a_reader_is_refused(extension, reader):
+    for activation, context in ACTIVATIONS.values():
+        with context():
+            gradient(activation, READERS[reader], writes=False)
+            with refused():
+                gradient(activation, READERS[reader], writes=True)
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("order", [1, -1])
+def test_so_is_a_write_to_an_input_whichever_came_first(extension, reader, order):
+    for saver in SAVERS.values():
+
+        def both(h, saver=saver):
+            return sum(part(h) for part in (saver, READERS[reader])[::order])
+
+        wanted = gradient(torch.clone, both, writes=False)
+        with safe_ops.patch(ops="all"):
+            torch.testing.assert_close(gradient(torch.clone, both, writes=False), wanted)
+            with refused():
+                gradient(torch.clone, both, writes=True)
+
+
+@pytest.mark.parametrize("name", [name for name in SAVERS if name != "fuse"])
+def test_input_with_no_reader_since_it_was_made_is_cured(extension, name):
+    def after_a_checkpoint(x):
+        return checkpoint(torch.sin, x, use_reentrant=False) + 0
+
+    wanted = gradient(after_a_checkpoint, SAVERS[name], writes=False)
+    with safe_ops.patch(ops="all"):
+        assert_same(gradient(after_a_checkpoint, SAVERS[name], writes=True), wanted)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("shape", [(3, 4), (4,), (3, 1)])
+def test_mask_or_index_that_a_checkpoint_reads_may_not_be_refilled(extension, order, shape):
+    x, flags = start(), torch.ones(shape, dtype=torch.int64 if shape == (3, 1) else torch.bool)
+
+    def ours():
+        return (
+            safe_ops.masked_zero(x, flags)
+            if shape != (3, 1)
+            else safe_ops.scatter_onehot(x, 1, flags)
+        )
+
+    parts = ours, lambda: checkpoint(lambda t: (t + flags).sin(), x, use_reentrant=False)
+    loss = sum(part().sum() for part in parts[::order])
+    flags.zero_()
+    with refused():
+        loss.backward()
+    loss = ours().sum()  # The checkpoint above belongs to another graph.
+    flags.zero_()
+    loss.backward()
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_producer_keeps_its_check_if_a_reader_came_before_our_write(extension, reader):
+    h = start().sigmoid()
+    loss = READERS[reader](h).sum()
+    safe_ops.scatter_onehot(h, inplace=True)
+    with refused():
+        loss.backward()
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_prehook"])
+@pytest.mark.parametrize("context", [safe_ops.patch, safe_ops.protect])
+def test_hook_on_the_node_itself_is_a_reader(extension, register, context):
     with context():
-        gradient(activation, READERS[reader], writes=False)
-        with pytest.raises(RuntimeError, match=STOCK_ERROR):
-            gradient(activation, READERS[reader], writes=True)
-
-
-@pytest.mark.parametrize("reader", ["offloaded", "view", "ctx"])
-def test_protect_cures_it(extension, reader):
-    wanted = gradient(F.relu, READERS[reader], writes=False)
-    with safe_ops.protect():
-        assert_same(gradient(safe_ops.relu, READERS[reader], writes=True), wanted)
+        h = F.relu(start())
+        getattr(h.grad_fn, register)(lambda grads, *_: (grads[0] * h.detach(),))
+        with refused():
+            h.add_(1).sum().backward()
 
 
 def test_reader_that_is_the_loss_and_a_block_that_is_still_open(extension):
@@ -80,16 +149,66 @@ def test_reader_that_is_the_loss_and_a_block_that_is_still_open(extension):
     with save_on_cpu():
         loss = F.mse_loss(h, torch.zeros(3))
         h += 1
-        with pytest.raises(RuntimeError, match=STOCK_ERROR):
+        with pytest.raises(RuntimeError, match=r"save_on_cpu.*out of place.*protect\(\)"):
             loss.backward()
 
 
+def test_reader_on_another_thread_or_between_two_writes(extension):
+    def on_a_thread(h):
+        outs = []
+        thread = threading.Thread(target=lambda: outs.append(offloaded(h)))
+        thread.start(), thread.join()
+        return outs[0]
+
+    for reader in (on_a_thread, lambda h: offloaded(h.add_(1))):
+        with refused():
+            gradient(safe_ops.relu, reader, writes=True)
+
+
+class Saves(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        ctx.options = {"shape": list(x.shape), "type": x.dtype, "rate": 0.5, "name": None}
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
 @pytest.mark.parametrize("reader", READERS)
-def test_readers_of_other_tensors_and_later_readers_are_no_fault(extension, reader):
+@pytest.mark.parametrize("between", [Saves.apply, lambda h: Square.apply(h, "nest"), torch.sin])
+def test_readers_before_the_op_or_after_the_write_are_no_obstacle(extension, reader, between):
     def run(relu, add):
-        x = torch.linspace(-1, 2, 12).view(3, 4).requires_grad_()
-        h = relu(x)
-        h = add(h, READERS[reader](h * 2))
-        return torch.autograd.grad(READERS[reader](h).sum(), x)[0]
+        x = start()
+        h = relu(READERS[reader](x * 1) + 0)
+        READERS[reader](add(h, between(h * 2))).sum().backward()
+        return x.grad
 
     assert_same(run(safe_ops.relu, torch.Tensor.add_), run(F.relu, torch.add))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_residual_sum_stays_cured_inside_checkpoints(extension, reentrant):
+    def run(add, wrap):
+        x = h = start()
+        for _ in range(3):
+            h = wrap(lambda t: add(F.relu(t - 0.5), t), h)
+        h.square().sum().backward()
+        return x.grad
+
+    wanted = run(torch.add, lambda f, t: f(t))
+    with safe_ops.patch():
+        got = run(torch.Tensor.add_, functools.partial(checkpoint, use_reentrant=reentrant))
+    assert_same(got, wanted)
+
+
+@pytest.mark.parametrize("op", [F.leaky_relu, F.relu6, fused(nn.BatchNorm1d(4), nn.LeakyReLU())])
+def test_output_that_stock_does_not_save_is_not_watched(extension, op):
+    def unrelated(h):
+        return offloaded(h * 2)
+
+    wanted = gradient(op, unrelated, writes=False)
+    with safe_ops.patch(ops="all"):
+        assert_same(gradient(op, unrelated, writes=True), wanted)

@@ -83,15 +83,6 @@ def test_expanded_and_empty_inputs(backend, op):
 
 
 @each_op()
-@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "transposed"])
-def test_output_keeps_the_inputs_dimension_order(backend, op, layout):
-    x = LAYOUTS[layout](values(2, 3, 5, 9)).requires_grad_()
-    assert op(x, *op.operands(x)).stride() == x.stride()
-    with torch.no_grad():
-        assert op(x, *op.operands(x)).stride() == x.stride()
-
-
-@each_op()
 def test_large_input_on_two_threads(extension, two_threads, op):
     compare(op, values(301, 1003), lambda x: x, False)
 

@@ -1,6 +1,12 @@
-"""Lets a custom Function's output be written, where stock forbids that because it is a view."""
+"""Lets a custom Function's output be written, where stock forbids that because it is a view.
+
+A view of an input is replaced by a copy, so a write that autograd records acts as if out of place.
+But stock allows a write that it does not record, as through ``.data``, and shows it under both
+names. Backward therefore refuses if either name gets such a write while the other is in use.
+"""
 
 import functools
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +16,9 @@ from torch import Tensor
 
 from ... import _torch as internals
 from ..._autograd.tensors import storage_of, strided_copy
+from ..._saved import records, sites
+from .. import errors
+from .hooked_outputs import Divergence
 
 
 def _replacements(
@@ -52,6 +61,44 @@ def _replacements(
     return makers
 
 
+def _unrecorded_write(policy: Any, tensor: Tensor) -> Callable[[], bool]:
+    """A test of whether the tensor has been written with no change to its history."""
+    record = policy.hold(tensor, keeps=False)
+    base = weakref.ref(internals.base_of(tensor))
+    made = internals.next_sequence_number()
+
+    def has_happened() -> bool:
+        with internals.without_torch_function():
+            if record.version_moved():
+                alive = base()
+                node = None if alive is None else alive.grad_fn
+                return alive is not None and (not node or internals.sequence_number(node) < made)
+            live = record.live()
+            return live is not None and records.differs(record, record.copy(), live)
+
+    return policy.engine.unobserved(has_happened)
+
+
+def _refusal(site: int) -> errors.InplaceError:
+    place = errors.place(sites.site(site))
+    return errors.InplaceError(
+        f"safe_ops: the Function called at {place} returns a view of its input, and protect() has "
+        "put a copy in its place. One of the two has since been modified by an inplace operation "
+        "that autograd does not record, as through .data, which the other has missed. Write out "
+        "of place, or have the Function return a clone().",
+        kind="forbidden_view",
+        fault_line=place,
+    )
+
+
+def _keep_in_step(ctx: Any, policy: Any, view: Tensor, copy: Tensor) -> None:
+    source = internals.base_of(view)
+    tests = [_unrecorded_write(policy, tensor) for tensor in (view, copy)]
+    Divergence(
+        lambda: any(t() for t in tests), [source, copy], source.grad_fn or ctx, refuse=_refusal
+    )
+
+
 def writable(ctx: Any, policy: Any, outputs: Any, inputs: list[tuple[Tensor, int]]) -> Any:
     """The outputs, with a tensor that may be written in the place of each view.
 
@@ -63,6 +110,10 @@ def writable(ctx: Any, policy: Any, outputs: Any, inputs: list[tuple[Tensor, int
     if not makers:
         return outputs
     replaced = {key: make() for key, make in makers.items()}  # A subclass keeps its type.
+    with internals.without_torch_function():
+        for view in {id(value): value for value in listed if id(value) in replaced}.values():
+            if storage_of(view) != storage_of(replaced[id(view)]):
+                _keep_in_step(ctx, policy, view, replaced[id(view)])
     given = {id(tensor) for tensor, _ in inputs}
     if ctx.to_save:  # Autograd knows a saved output by its identity.
         ctx.to_save = tuple(t if id(t) in given else replaced.get(id(t), t) for t in ctx.to_save)

@@ -5,6 +5,7 @@ histories. A write through one name does not enter the history of the other. Bac
 refuses if the other name was used after the write.
 """
 
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +13,18 @@ from typing import Any
 from torch import Tensor
 
 from ... import _torch as internals
-from ..._autograd import readers
+from ..._autograd import graph
+from ..._autograd.readers import OwnHook
 from ..._autograd.tensors import storage_of, strided_copy, tensors_in
 from ..._saved import sites
 from .. import errors
 from ..errors import InplaceError
+
+# The nodes of the ops that return a view of their input.
+_VIEW_NODES = re.compile(
+    "(Alias|AsStrided|Diagonal|Expand|Permute|ReshapeAlias|Select|Slice|Split|SplitWithSizes|Squeeze"
+    "|T|Transpose|Unbind|Unfold|UnsafeSplit|UnsafeView|Unsqueeze|View)Backward[012]"
+)
 
 
 def refusal(site: int, problem: str) -> InplaceError:
@@ -30,6 +38,10 @@ def refusal(site: int, problem: str) -> InplaceError:
     )
 
 
+def _still_in_use(site: int) -> InplaceError:
+    return refusal(site, "while another name for it is still in use")
+
+
 class Divergence:
     """Refuses a backward if a tensor was written while another name for its values was in use.
 
@@ -38,27 +50,29 @@ class Divergence:
 
     def __init__(
         self,
-        written: Tensor,
+        is_written: Callable[[], bool],
         names: list[Tensor],
         node: Any,
         is_used_later: Callable[[], bool | None] = lambda: None,
+        refuse: Callable[[int], InplaceError] = _still_in_use,
     ) -> None:
-        self._is_written, self._site = internals.watch_version(written), sites.here()
+        self._is_written, self._site, self._refuse = is_written, sites.here(), refuse
         self._is_used_later = is_used_later
         self._was_written_first: bool | None = None  # Before one of the names died.
         self._names = [weakref.ref(name, self._on_death) for name in names]
-        node.register_prehook(self._check)
+        node.register_prehook(OwnHook(self._check))
 
     def _on_death(self, _: Any) -> None:
         if self._was_written_first is None:
             self._was_written_first = self._is_written()
+            self._is_written = bool  # What it holds may go.
 
     def _check(self, *_: Any) -> None:
         overlaps = (
             self._is_written() if self._was_written_first is None else self._was_written_first
         )
         if overlaps and self._is_used_later() is not False:
-            raise refusal(self._site, "while another name for it is still in use")
+            raise self._refuse(self._site)
 
 
 class _LaterUse:
@@ -70,8 +84,17 @@ class _LaterUse:
 
     def __call__(self) -> bool | None:
         first = self._first_node_after_write()
-        found = None if first is None else readers.of_running_node(through=self.hook_node)
-        return None if found is None else any(internals.sequence_number(n) >= first for n in found)
+        if first is None or not (running := graph.running()):
+            return None
+        found = list(running.users.get(internals.running_node(), ()))
+        for node in found:  # This goes on through those that it adds.
+            if _VIEW_NODES.fullmatch(node.name()) or self._joins_names(node):
+                found += running.users.get(node, ())
+        return any(internals.sequence_number(node) >= first for node in found)
+
+    def _joins_names(self, node: Any) -> bool:
+        is_early = internals.sequence_number(node) <= self.hook_node
+        return is_early and internals.is_hook_function(internals.function_of(node))
 
 
 def give(
@@ -97,12 +120,14 @@ def give(
         if not has_forward_hooks:
             own = output.detach()
             uses.append(_LaterUse(policy, original))
-            Divergence(original, [original, own], original.grad_fn, uses[-1])
+            Divergence(
+                internals.watch_version(original), [original, own], original.grad_fn, uses[-1]
+            )
         else:  # A forward hook keeps an output in order to see it as it was.
             own, state = strided_copy(output), tensors_in(list(vars(module).values()))
             if lender is not None or any(storage_of(t) == storage_of(output) for t in state):
-                Divergence(own, [original], original.grad_fn)
-                Divergence(original, [own], original.grad_fn)
+                Divergence(internals.watch_version(own), [original], original.grad_fn)
+                Divergence(internals.watch_version(original), [own], original.grad_fn)
         return policy.note_cured(own, "hooked_output")
 
     result = set_up(replace)

@@ -16,17 +16,18 @@ from torch import Tensor
 
 from ... import _torch as internals
 from ..._autograd import graph
+from ..._autograd.functions import OwnFunction
 from ..._autograd.tensors import storage_of
 from ..._kernels import layout
 from ..._saved import sites
 from ..._torch import hooks
-from .. import active, functions
+from .. import active, functions, observation
 from . import hooked_outputs
 
 _LOANS = "safe_ops_loans"
 
 
-class _Adopt(torch.autograd.Function):
+class _Adopt(OwnFunction):
     """Gives a tensor the history of another, which has the same values."""
 
     @staticmethod
@@ -40,7 +41,7 @@ class _Adopt(torch.autograd.Function):
         return torch.zeros_like(grad) if ctx.is_view else None, grad
 
 
-class _Alias(torch.autograd.Function):
+class _Alias(OwnFunction):
     """The same memory under the present history, which later writes do not change."""
 
     @staticmethod
@@ -85,6 +86,9 @@ def _can_lend(tensor: Tensor) -> bool:
 
 
 def _set_up_inputs(stock: Callable[..., Any], policy: Any, hook: Any, args: Any) -> Any:
+    reader = observation.Observed(policy.engine)
+    for name in ("user_hooks", "user_pre_hooks"):
+        setattr(hook, name, list(map(reader.wrap, getattr(hook, name))))
     with functions.giving_hooks(lambda t: t.detach() if _can_lend(t) else t):
         given = list(stock(hook, args))
     loans = []
@@ -154,7 +158,8 @@ def _set_up_outputs(stock: Callable[..., Any], policy: Any, hook: Any, result: A
         if (
             internals.holders_of(loan.base) > 2 and loan is not returned
         ):  # Other views escape the ban.
-            hooked_outputs.Divergence(loan.original, [loan.base], loan.original.grad_fn)
+            is_written = internals.watch_version(loan.original)
+            hooked_outputs.Divergence(is_written, [loan.base], loan.original.grad_fn)
     return result
 
 

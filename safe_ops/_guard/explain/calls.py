@@ -5,7 +5,6 @@ and each call of backward.
 """
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -157,29 +156,3 @@ def following(observer: Observer) -> Iterator[None]:
         yield
     finally:
         mode.remove()
-
-
-class Reads(internals.PassiveMode):
-    """Tells when the values of certain tensors are read, and not just their shapes."""
-
-    _BLIND = re.compile(
-        "__get__|__len__|size|dim|numel|stride|type|element_size|is_(contiguous|floating_point)"
-        "|new_(empty|zeros|ones|full)|(empty|zeros|ones|full)_like|(view|reshape|expand|type)_as"
-    )
-
-    def __init__(self, watched: set[int], on_read: Callable[[int], None]) -> None:
-        super().__init__()
-        self._watched, self._on_read = watched, on_read
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        inputs = list(tensors_in((*args, *(kwargs or {}).values())))
-        name = getattr(func, "__name__", "")
-        if self._BLIND.fullmatch(name):
-            inputs = inputs[:1] if name.endswith("_as") else []
-        watched = [(t, _version(t)) for t in inputs if storage_of(t) in self._watched]
-        result = func(*args, **kwargs or {})
-        for tensor, version in watched:
-            # A buffer that backward fills, or adds to, is meant to be as it is now.
-            if _version(tensor) == version and storage_of(result) != storage_of(tensor):
-                self._on_read(storage_of(tensor))
-        return result

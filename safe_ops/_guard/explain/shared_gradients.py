@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ... import _torch as internals
 from ..._autograd.graph import engine_call
+from ..._autograd.readers import OwnHook
 from ..._autograd.tensors import storage_of
 from ..._saved import records
 from .. import advice, errors, functions
@@ -114,5 +115,5 @@ def watch(ctx: Any, policy: Any) -> None:
             _check(saved, internals.function_of(ctx).__name__, policy)
         return results
 
-    ctx.register_prehook(substitute)
+    ctx.register_prehook(OwnHook(substitute))
     functions.surround_backward(ctx, around)

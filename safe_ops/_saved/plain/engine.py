@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from ... import _torch as internals
+from ..._autograd.functions import is_ours
+from ..._autograd.readers import OwnHook
 from ..._torch import Hooks, hooks
 from .. import callers, native, sharing, sites
-from ..engine import Judge, Recomputation
-from ..records import Culprit, Record
+from ..engine import BEGAN, Judge, Recomputation
+from ..records import Record
 from ..snapshots import Snapshot
 from .recorder import Recorder
 from .writes import WriteLog
@@ -76,19 +78,19 @@ class PlainEngine:
         self._recent.append(weakref.ref(snapshot))
         self._next_node = internals.next_sequence_number()
         if internals.running_backward() >= 0 and (function := callers.running_function()):
-            self._follow(function, 0, -1)
+            self._follow(function, vars(function).get(BEGAN, 0), -1)
         return snapshot
 
     def _date_writes(self, most: int | None = None) -> None:
         """Give a tick to each recent snapshot whose tensor has been overwritten, latest first."""
         for reference in list(itertools.islice(reversed(self._recent), most)):
-            if (snapshot := reference()) and not snapshot.heard.tick and snapshot.version_moved():
-                snapshot.heard = Culprit(tick=self.now())
+            if snapshot := reference():
+                snapshot.date(self.now)
 
     def _follow(self, function: Any, tick: int, first_node: int) -> None:
         """Report this Function's backward if it builds a graph and runs a backward on that."""
         backward, next_node = internals.running_backward(), internals.sequence_number(function)
-        if callers.is_ours(function) or function.metadata.get(__name__) == backward:
+        if is_ours(function) or function.metadata.get(__name__) == backward:
             return
         function.metadata[__name__], before = backward, _latest_backward()
 
@@ -102,7 +104,7 @@ class PlainEngine:
             ):
                 self._judge(Recomputation(tick, next_node, True), None, None)
 
-        handle = function.register_hook(after)
+        handle = function.register_hook(OwnHook(after))
 
     def quick_hooks(self, copies: _CopyLog, pack: Any, unpack: Any) -> Hooks:
         return pack, unpack
@@ -111,7 +113,7 @@ class PlainEngine:
         other = native.loaded()  # Its observers may be on for the sake of another guard.
         return other.unobserved(function) if other else functools.partial(function)
 
-    def before_foreign_hooks(self) -> None:
+    def date_writes(self) -> None:
         self._date_writes()
 
     def run_foreign_unpack(

@@ -1,0 +1,180 @@
+"""Refuses a cure if a backward hook or a custom Function reads the overwritten tensor itself.
+
+A guard gives a copy only to what has saved the tensor. The other readers of Note [Unchecked
+readers] in _autograd/readers.py get the new values, where stock would have stopped the backward.
+
+1. A hook, or a Function whose ctx we cannot see through, is *observed* if it appears under a guard:
+   its backward runs under a function mode, which logs the storages that it reads.
+2. Backward raises if such a reader has read a tensor after a write, had appeared before that write,
+   and the tensor is cured. The read and the cure may come in either order, in any backward.
+3. No mode sees what is done with an array. So a cure is refused if an observed reader came before
+   the write and either holds an array of borrowed memory, or NumPy has seen the tensor's memory.
+4. A reader that appears outside any guard is not observed. A cure is refused if one came between
+   the making of the tensor and the write.
+
+For example, ``h.register_hook(lambda grad: grad * (h > 0))`` and then ``h += 1`` is refused by
+rule 2, while a hook that only stores its gradient is no obstacle.
+"""
+
+import bisect
+import functools
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch as internals
+from .._autograd import graph, readers
+from .._autograd.tensors import storage_of, tensors_in
+from .._saved.engine import Engine
+from .._torch import hooks
+from .cured import Cure, history_of
+
+_READ = (
+    "A backward hook or a custom Function reads that tensor in backward, and would get the new "
+    "values. Give it a clone(), or write out of place."
+)
+_ARRAY = (
+    "A backward hook, or a custom Function such as one that recomputes, may hold that tensor as an "
+    "array, and would get the new values. Give it a clone(), or write out of place."
+)
+_OUTSIDE = (
+    "A backward hook, a custom Function or a block of saved-tensor hooks came before that write, "
+    "outside the guard, and may need the old values. Move it inside, or write out of place."
+)
+_PRE_HOOK = (
+    "The node that saved it has a pre-hook, which may have read the new values. Register the hook "
+    "on the tensor instead, or write out of place."
+)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else internals.version_of(tensor)
+
+
+class Reads(internals.PassiveMode):
+    """Reports each tensor whose values are read, and not just its shape."""
+
+    _BLIND = re.compile(
+        "__get__|__len__|size|dim|numel|stride|type|element_size|is_(contiguous|floating_point)"
+        "|untyped_storage|storage_offset"
+        "|new_(empty|zeros|ones|full)|(empty|zeros|ones|full)_like|(view|reshape|expand|type)_as"
+    )
+
+    def __init__(self, on_read: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._on_read = on_read
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs or {})
+        return self._follow(func, args, kwargs or {})
+
+    @internals.never_compiled
+    def _follow(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        inputs = list(tensors_in((*args, *kwargs.values())))
+        name = getattr(func, "__name__", "")
+        if self._BLIND.fullmatch(name):
+            inputs = inputs[:1] if name.endswith("_as") else []
+        with internals.without_torch_function():
+            given = [(t, _version(t)) for t in inputs if storage_of(t)]
+        result = func(*args, **kwargs)
+        with internals.without_torch_function():
+            for tensor, version in given:
+                # A buffer that backward fills, or adds to, is meant to be as it is now.
+                if _version(tensor) == version and storage_of(result) != storage_of(tensor):
+                    self._on_read(tensor)
+        return result
+
+
+def _is_borrowed_array(value: Any) -> bool:
+    is_array = hasattr(type(value), "__dlpack__") and not isinstance(value, Tensor)
+    return is_array and getattr(value, "base", value) is not None
+
+
+class Observed:
+    """One reader. It lives as long as the graph or the tensor that holds it."""
+
+    def __init__(self, engine: Engine, kept: Iterable[Any] = ()) -> None:
+        engine.date_writes()
+        self._engine, self.tick = engine, engine.now()
+        self.next_node = internals.next_sequence_number()
+        history = history_of(engine)
+        history.observed.add(self)
+        if any(map(_is_borrowed_array, kept)):
+            history.holding_arrays.add(self)
+
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return function(*arguments)
+        mode = Reads(self._on_read)
+        try:
+            hooks.FUNCTION_MODE.install(mode)
+            return function(*arguments)
+        finally:
+            internals.remove_function_mode(mode)
+
+    def wrap(self, hook: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(hook)
+        def observed(*arguments: Any) -> Any:
+            return self.run(hook, *arguments)
+
+        return observed
+
+    def _on_read(self, tensor: Tensor) -> None:
+        history = history_of(self._engine)
+        cure = history.cures.of_live_storage(storage_of(tensor))
+        if cure and self.tick < cure.written_until:
+            raise cure.make_error(_READ)
+        earliest, _ = history.reads.of_live_storage(storage_of(tensor)) or (self.tick, 0)
+        when = min(earliest, self.tick), self._engine.now()
+        history.reads.set(storage_of(tensor), tensor.untyped_storage(), when)
+
+
+def note_unobserved(engine: Engine) -> None:
+    """A reader has appeared outside any guard."""
+    engine.date_writes()
+    history_of(engine).unobserved.append((engine.now(), internals.next_sequence_number()))
+
+
+def _came_between(cure: Cure, tick: int, next_node: int, oldest: Callable[[], float]) -> bool:
+    """Between the tensor's making, which for a leaf oldest() gives, and its last write."""
+    if tick > cure.written_until:
+        return False
+    if 0 < cure.saved_at < tick:
+        return True
+    return next_node <= cure.saver and next_node > (
+        oldest() if cure.producer < 0 else cure.producer
+    )
+
+
+def check(engine: Engine, cure: Cure, memory: torch.UntypedStorage | None) -> None:
+    """Apply rules 2 to 4 to a cure without which stock would have stopped."""
+    history = history_of(engine)
+    appeared, read = history.reads.get(cure.storage) or (0, 0)
+    if appeared < cure.written_until and cure.written_from < read:
+        raise cure.make_error(_READ)
+    is_exported = memory is not None and not memory.resizable()
+    for reader in list(history.observed if is_exported else history.holding_arrays):
+        if _came_between(cure, reader.tick, reader.next_node, graph.oldest_node):
+            raise cure.make_error(_ARRAY)
+    log = history.unobserved
+    before = bisect.bisect(log, (cure.written_until,))
+    is_forgotten = not before and len(log) == log.maxlen
+    if is_forgotten or (before and _came_between(cure, *log[before - 1], lambda: math.inf)):
+        raise cure.make_error(_OUTSIDE)
+
+
+def follow_hooks_of(engine: Engine, node: Any, cure: Cure) -> None:
+    """Nothing hears of a hook on a node, so those of one that gets a cure are looked for."""
+    if readers.has_users_hook(node.register_prehook):
+        raise cure.make_error(_PRE_HOOK)
+    table = readers.hooks_on(node.register_hook)
+    for key, hook in table.items():
+        if type(hook) is not readers.OwnHook:
+            reader = Observed(engine)
+            reader.tick = 0
+            table[key] = readers.OwnHook(reader.run, hook)

@@ -1,0 +1,119 @@
+"""A guard's cure must not mislead a reader that gets no copy."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import safe_ops
+from safe_ops import InplaceError, protect
+
+from ..harness import STOCK_ERROR, assert_same
+from ..ops.test_readers import gradient, start
+from ..readers import READERS
+
+CURED = {"offloaded", "view", "detached", "complex", "ctx_attribute", "ctx_data", "ctx_nest"}
+GUARDS = [protect, functools.partial(safe_ops.diagnose, keep_going=True)]
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("guard", GUARDS)
+@pytest.mark.parametrize("relu", [F.relu, safe_ops.relu])
+def test_reader_is_cured_or_refused(extension, reader, guard, relu):
+    wanted = gradient(F.relu, READERS[reader], writes=False)
+    refusal = pytest.raises(RuntimeError, match=STOCK_ERROR)
+    with guard():
+        assert_same(gradient(relu, READERS[reader], writes=False), wanted)
+    with contextlib.nullcontext() if reader in CURED else refusal, guard():
+        assert_same(gradient(relu, READERS[reader], writes=True), wanted)
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("relu", [F.relu, safe_ops.relu])
+def test_reader_after_the_block_is_refused(extension, reader, relu):
+    with pytest.raises(RuntimeError, match=STOCK_ERROR):
+        gradient(protect(relu), READERS[reader], writes=True)
+
+
+@pytest.mark.parametrize("reader", ["hook", "module_hook", "class", "ctx_closure", "ctx_object"])
+@pytest.mark.parametrize("relu", [F.relu, safe_ops.relu])
+def test_reader_of_a_clone_is_no_obstacle(extension, reader, relu):
+    wanted = gradient(F.relu, READERS[reader], writes=False)
+    with protect():
+        assert_same(gradient(relu, lambda h: READERS[reader](h.clone()), writes=True), wanted)
+
+
+@pytest.mark.parametrize("reader", ["hook", "ctx_closure", "reentrant", "checkpoint"])
+def test_reader_after_the_last_write_is_no_obstacle_but_one_between_two_is(extension, reader):
+    def run(write, last):
+        x = start()
+        h = write(x.sigmoid(), 1)
+        (READERS[reader](h).sum() + last(h, 1).sum()).backward()
+        return x.grad
+
+    assert_same(protect(run)(torch.Tensor.add_, torch.add), run(torch.add, torch.add))
+    with pytest.raises(InplaceError):
+        protect(run)(torch.Tensor.add_, torch.Tensor.add_)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("is_hook", [False, True])
+def test_refilled_buffer_is_refused_across_two_backwards(extension, order, is_hook):
+    buffer, x = torch.ones(3, 4), start()
+
+    def step(refills):
+        first = (x * buffer).sum()
+        if is_hook:
+            second = (x + 0).sum()
+            second.register_hook(lambda grad: grad * buffer.sum())
+        else:
+            second = checkpoint(lambda t: (t + buffer).tanh(), x, use_reentrant=False).sum()
+        if refills:
+            buffer.copy_(buffer + 1)
+        for loss in (first, second)[::order]:
+            loss.backward()
+
+    with protect():
+        with pytest.raises(InplaceError):
+            step(refills=True)
+        step(refills=False)  # That refill is no fault of a later step's.
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda hidden, out: out.data.clamp_(0, 1),
+        lambda hidden, out: hidden.data.clamp_(0, 1),
+        lambda hidden, out: out.detach().numpy().fill(1),
+        lambda hidden, out: out.detach().zero_(),
+    ],
+)
+def test_unrecorded_write_beside_a_functions_view_is_refused(extension, write):
+    with pytest.raises(InplaceError, match="does not record"), protect():
+        hidden = start() * 2
+        out = Reverse.apply(hidden)
+        write(hidden, out)
+        (out.square().sum() + hidden.square().sum()).backward()
+
+
+def test_but_not_if_the_input_has_no_other_use(extension):
+    def run():
+        x = start()
+        out = Reverse.apply(x * 2)
+        out.data.clamp_(0, 1)
+        return torch.autograd.grad(out.square().sum(), x)
+
+    assert_same(protect(run)(), run())
