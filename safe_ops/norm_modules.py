@@ -39,6 +39,7 @@ class BatchNormAct(nn.Module):
     """
 
     _stock: ClassVar[type[nn.Module]]
+    _dims: ClassVar[tuple[int, ...]]
     _has_had_residual = _is_reverted = False
 
     def __init__(
@@ -82,7 +83,8 @@ class BatchNormAct(nn.Module):
             return None
         if not (runs_stocks_forward(norm) and runs_stocks_forward(act)):
             return None
-        norm._check_input_dim(x)
+        if x.dim() not in self._dims:
+            return None  # Stock words the error.
         options = {"activation": _NAMES[type(act)], "residual": residual}
         slope = getattr(act, "negative_slope", 0.0)
         return as_layer(
@@ -129,10 +131,8 @@ class BatchNormAct(nn.Module):
             vars(norm)[table] = {name: own[table].pop(name) for name in names}
         if pruned := [name for name in _TENSORS if name in own]:
             vars(norm).update({name: own.pop(name) for name in pruned})
-            norm._forward_pre_hooks, self._forward_pre_hooks = (
-                self._forward_pre_hooks,
-                norm._forward_pre_hooks,
-            )
+            table = "_forward_pre_hooks"
+            vars(norm)[table], own[table] = own[table], vars(norm)[table]
         self.norm = norm
         self.act = _activation_layer(own.pop("activation"), own.pop("negative_slope")).train(
             self.training
@@ -142,7 +142,7 @@ class BatchNormAct(nn.Module):
 class SafeBatchNormAct1d(BatchNormAct):
     """An :class:`torch.nn.BatchNorm1d` fused with an activation. See :func:`batch_norm_act`."""
 
-    _stock = nn.BatchNorm1d
+    _stock, _dims = nn.BatchNorm1d, (2, 3)
 
 
 class SafeBatchNormAct2d(BatchNormAct):
@@ -157,10 +157,10 @@ class SafeBatchNormAct2d(BatchNormAct):
     >>> layer(torch.randn(2, 3, 4, 4)).mul_(2).sum().backward()
     """
 
-    _stock = nn.BatchNorm2d
+    _stock, _dims = nn.BatchNorm2d, (4,)
 
 
 class SafeBatchNormAct3d(BatchNormAct):
     """An :class:`torch.nn.BatchNorm3d` fused with an activation. See :func:`batch_norm_act`."""
 
-    _stock = nn.BatchNorm3d
+    _stock, _dims = nn.BatchNorm3d, (5,)

@@ -204,7 +204,7 @@ std::shared_ptr<Dropped> Dropped::make(const at::Tensor& t, bool is_held) {
     plan = {{contents.get()}};
   }
   std::shared_ptr<Dropped> dropped(new Dropped(contents, t));
-  if (plan.steps.empty() && contents->is_exposed)
+  if (plan.steps.empty())
     dropped->checksum_ = Checksum(twin_of(storage_of(t)), dropped->region_.span);
   ++contents->savers;
   for (Contents* step : plan.steps) step->is_planned = true;

@@ -42,7 +42,7 @@ class Dropped {
   std::shared_ptr<Contents> contents_;
   const Region region_;
   const VersionCheck check_;
-  Checksum checksum_;  // If it is its own source, and could be written unheard.
+  Checksum checksum_;  // If it is its own source.
   bool is_spared_ = false;
   std::vector<std::shared_ptr<Record>> sources_;
   int unpacked_in_ = -1;

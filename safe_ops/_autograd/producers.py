@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _torch as internals
 from .owners import is_foreign, owner_of
-from .readers import OwnHook, Watch
+from .readers import Watch
 from .tensors import storage_of
 
 
@@ -51,7 +51,7 @@ def spare_producer(input: Tensor) -> None:
                     "so the write could corrupt its gradient unseen. Pass inplace=False."
                 )
             if not is_foreign(unpack):
-                node.register_prehook(OwnHook(Watch(input, unpack, is_input=True).check))
+                Watch(input, unpack, is_input=True).check_before(node)
 
 
 def _copy(tensor: Tensor) -> Tensor:

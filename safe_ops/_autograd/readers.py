@@ -181,7 +181,7 @@ class Watch:
     def __init__(self, tensor: Tensor, unpack: Any, *, is_input: bool) -> None:
         self._unpack, self._read_version = unpack, internals.version_reader(tensor)
         self._version = self._version_at_reader = self._read_version()
-        self._later = Reader.NONE
+        self._later, self._hook_tables = Reader.NONE, list[Any]()
         self._earlier = _thread.latest if is_input else (Reader.NONE, 0)
         self._storage, self._memory = storage_of(tensor), None
         if self._storage:  # The second reference keeps another storage from taking its identity.
@@ -205,7 +205,21 @@ class Watch:
             return
         memory, version = self._memory and self._memory[0](), self._read_version()
         later = Reader.NONE if version == self._version_at_reader else self._later
-        judge(self._unpack, True, self._storage, memory, version, self._made, later, *self._earlier)
+        facts = self._storage, memory, version, self._made, later, *self._earlier
+        judge(self._unpack, self._may_be_hooked(), *facts)
+
+    def check_before(self, node: Any) -> None:
+        node.register_prehook(OwnHook(self.check))
+        self._hook_tables = [
+            weakref.ref(hooks_on(register))
+            for register in (node.register_prehook, node.register_hook)
+        ]
+
+    def _may_be_hooked(self) -> bool:
+        if internals.in_tracing_mode():  # The compiler puts hooks of its own on every node.
+            return False
+        hooks = [hook for table in self._hook_tables for hook in (table() or {}).values()]
+        return not hooks or any(type(hook) is not OwnHook for hook in hooks)
 
 
 def watch(out: Tensor, tensor: Tensor, *, is_input: bool) -> Tensor:
@@ -213,5 +227,5 @@ def watch(out: Tensor, tensor: Tensor, *, is_input: bool) -> Tensor:
     unpack = internals.active_unpack_hook()
     node = internals.base_of(out).grad_fn if torch.is_grad_enabled() else None
     if node and not (owners.is_foreign(unpack) or tensor.is_inference()):
-        node.register_prehook(OwnHook(Watch(tensor, unpack, is_input=is_input).check))
+        Watch(tensor, unpack, is_input=is_input).check_before(node)
     return out

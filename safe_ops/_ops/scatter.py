@@ -67,7 +67,7 @@ def scatter_onehot(
     if way is Route.COMPILED:
         winners = stock.winners(input.detach(), dim, index, k)
         if hard:
-            out = SafeScatter.apply(input, winners, dim, 1.0, True, False)
+            out = straight_through(input, stock.onehot(input, dim, winners), False)
         else:
             out = compiled.run(lambda: input.scatter(dim, winners, 1), input, False)
         return compiled.overwrite(input, out) if inplace else out
@@ -95,7 +95,7 @@ def _run_eagerly(
 
 
 def straight_through(input: Tensor, values: Tensor, inplace: bool) -> Tensor:
-    """These values with input's gradient, for ``torch.func`` and tensor subclasses.
+    """These values with input's gradient, for the compiler, ``torch.func`` and subclasses.
 
     Unlike ``values + input - input.detach()``, this is exact at an infinite input.
     """

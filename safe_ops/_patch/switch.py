@@ -33,8 +33,10 @@ _everywhere: frozenset[str] = frozenset()
 
 
 def current() -> frozenset[str]:
-    """The names that are patched for this thread."""
-    return _everywhere if _thread.names is None else _thread.names
+    """The names that are patched for this thread. A backend's check must meet stock's ops."""
+    if _thread.names is not None:
+        return _thread.names
+    return frozenset() if first_use.is_running() else _everywhere
 
 
 def is_recomputing() -> bool:

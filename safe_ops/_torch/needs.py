@@ -88,6 +88,7 @@ _GUARDS = [
     "torch.nn.Module()._forward_hooks",
     "torch.nn.modules._functions.BackwardHookFunction._backward_cls._forward_cls",
     *_GLOBAL_MODULE_HOOKS,
+    *_FUNCTION_MODES,
 ]
 _RECOMPUTE = [
     *_SAVED_TENSORS,
@@ -118,7 +119,6 @@ NEEDS = {
     "protect": _GUARDS,
     "diagnose": [
         *_GUARDS,
-        *_FUNCTION_MODES,
         *_MODULES,
         "torch.Tensor._values",
     ],

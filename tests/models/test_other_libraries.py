@@ -13,6 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 from torchvision.models.feature_extraction import create_feature_extractor, get_graph_node_names
 
+import safe_ops
 from safe_ops import convert
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -12,7 +12,15 @@ from torch.nn.functional import leaky_relu as imported_leaky_relu
 
 import safe_ops
 
-from ..harness import BACKENDS, DEVICE, STOCK_ERROR, assert_same, python, saved_bytes, values
+from ..harness import (
+    BACKENDS,
+    DEVICE,
+    STOCK_ERROR,
+    assert_same,
+    python,
+    saved_bytes,
+    values,
+)
 
 SPELLINGS = {
     "nn.ReLU": nn.ReLU(),
@@ -223,3 +231,16 @@ def test_compiler_sees_the_same_graph_after_the_patch_has_gone(backend_name):
         assert graph() == before
     """
     python(code=code, SAFE_OPS_BACKEND=backend_name)
+
+
+def test_backend_may_be_checked_while_the_patch_is_on():
+    """As a GPU's always is, since patch() comes before its first tensor."""
+    code = """
+        import faulthandler, torch, safe_ops
+        from safe_ops._kernels import backends
+        safe_ops.patch(ops="all")
+        backends.reset()
+        faulthandler.dump_traceback_later(60, exit=True)
+        print(torch.ones(2, requires_grad=True).relu().grad_fn.name())
+    """
+    assert python(code=code, SAFE_OPS_BACKEND=BACKENDS[0]).stdout == "SafeMaskBackward\n"
