@@ -85,7 +85,7 @@ class BatchNormAct(nn.Module):
             return None
         if x.dim() not in self._dims:
             return None  # Stock words the error.
-        options = {"activation": _NAMES[type(act)], "residual": residual}
+        options: Any = {"activation": _NAMES[type(act)], "residual": residual}
         slope = getattr(act, "negative_slope", 0.0)
         return as_layer(
             norm, lambda *state: batch_norm_act(x, *state, negative_slope=slope, **options)

@@ -59,6 +59,8 @@ class WriteLog(Protocol):
 class Engine(Protocol):
     extension: Any  # The module of csrc/saved/, or None.
 
+    def __hash__(self) -> int: ...
+
     def hooks_for_guards(self, judge: Judge) -> list[Hook]:
         """Install the hooks that the guards need of this engine, and list them."""
 
