@@ -62,7 +62,7 @@ def report() -> int:
     if all(passed):
         copies = (
             "what is overwritten"
-            if Protection("allow").choose_engine().extension
+            if Protection("allow").choose_engine() is native_engine.loaded()
             else "what it cannot share"
         )
         print(f"protect() copies {copies}")
@@ -91,7 +91,7 @@ def _succeeds(step: Callable[[], None]) -> bool:
 def _build_cpu() -> None:
     print(f"cpu: {native.load_cpu().__file__}")
     if native_engine.IS_SUPPORTED:
-        print(f"guards: {native_engine.load().extension.__file__}")
+        print(f"guards: {native_engine.load().library}")
 
 
 def build(architectures: Sequence[int]) -> int:

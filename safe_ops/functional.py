@@ -9,8 +9,15 @@ from torch.compiler import is_dynamo_compiling
 
 from ._autograd import readers
 from ._kernels import layout
-from ._ops import autograd, checks, compiled, constants, draws, fx, node, norm, scatter, stock
-from ._ops.attempts import is_served, run_dropout, try_activation, try_max_pool2d, try_node
+from ._ops import autograd, checks, compiled, constants, draws, fx, norm, scatter, stock
+from ._ops.attempts import (
+    is_served,
+    run_dropout,
+    try_activation,
+    try_max_pool2d,
+    try_node,
+    try_scatter,
+)
 from ._ops.fill import fill
 from ._ops.inplace import prepare_write
 from ._ops.routing import Route, is_capturing_graph, is_recording, route, route_call
@@ -258,7 +265,7 @@ def scatter_onehot(
     >>> scatter_onehot(torch.tensor([0.5, 0.1, 0.4]), k=2, hard=True)
     tensor([1., 0., 1.])
     """
-    out = None if is_dynamo_compiling() else node.ops.scatter(input, dim, index, hard, inplace, k)
+    out = try_scatter(input, dim, index, hard, inplace, k)
     if out is not None:
         return out
     op = "scatter_onehot"
@@ -350,7 +357,7 @@ def batch_norm_act(
     slope = constants.plain(negative_slope)
     # After a residual, only the sum itself can tell a smooth activation's slope.
     fused = None if residual is not None and activation in norm.SMOOTH else activation
-    out = norm.try_batch_norm(input, *options, fused, slope, residual, False)
+    out = norm.try_batch_norm(input, *options, fused, slope, residual, False, None)
     if out is None:
         if residual is not None:
             norm.check_residual(op, input, residual)

@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import safe_ops
+from safe_ops._fusion.calls import hear_activations
 from safe_ops._kernels import backends, norms
 
 from .harness import BACKENDS, CAN_BUILD, DEVICE, HAS_NATIVE_ENGINE, reseed, use_backend
@@ -39,6 +40,15 @@ def _quick_garbage_collection():
     gc.freeze()
     yield
     gc.unfreeze()  # Triton reports whatever is left at exit as a leak.
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _kernels_of_fuse():
+    """An op's first kernel stays, and a test of the torch backend would install Python's."""
+    if CAN_BUILD and BACKENDS[0] not in ("torch", "triton"):
+        use_backend("cpp")
+        backends.extension()
+        hear_activations()
 
 
 @pytest.fixture(autouse=True)

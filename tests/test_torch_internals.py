@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from safe_ops import _torch as internals
-from safe_ops._autograd import graph
+from safe_ops._autograd import graph, slots
 
 from .harness import TORCHSCRIPT, EmptyMode
 
@@ -110,6 +110,8 @@ def test_versions_below_a_dispatch_mode():
     internals.version_bumper()([x])
     assert internals.version_of(x) == 2
     assert list(internals.arguments_of(op)) == [("self", True), ("scalar", False)]
+    ops = torch.ops.aten.sin.default, torch.ops.aten.t.default, torch.ops.aten.equal.default
+    assert list(map(internals.returns_new_tensor, ops)) == [True, False, False]
 
 
 def test_views_and_storages():
@@ -129,7 +131,8 @@ def test_slots_of_a_node():
     x = torch.ones(2, 2, requires_grad=True)
     y = x.exp()
     assert internals.slot_names(type(y.grad_fn)) == {"result"}
-    assert internals.slots(y.grad_fn, "result")[0].data.tolist() == y.tolist()
+    assert slots.of(y.grad_fn, "result")[0].data.tolist() == y.tolist()
+    assert internals.raw_slots(y.grad_fn, "result").register_hooks
     internals.unpack_slots(y.grad_fn, "result")
     y.detach().neg_()
     with pytest.raises(RuntimeError, match="modified by an inplace"):
@@ -359,9 +362,9 @@ def test_bans_versions_and_freed_nodes():
     for allowed in (False, True):
         internals.allow_writes(view, allowed)
         assert internals.is_restricted_view(view) != allowed
-    assert not internals.was_freed(y.grad_fn)
+    assert not slots.was_freed(y.grad_fn)
     y.sum().backward()
-    assert internals.was_freed(y.grad_fn)
+    assert slots.was_freed(y.grad_fn)
     with internals.keeping_version(y):
         y.detach().zero_()
     assert internals.version_of(y) == 0
@@ -461,10 +464,6 @@ def test_what_fuse_asks_about_a_module_call():
 
     layer = Looking(2)
     assert layer() is internals.outer_module_call_code()
-    layer.plain = 3
-    found = internals.state_of(layer, ("weight", "running_var", "plain", "forward"))
-    assert found[0] is layer.weight and found[1] is layer.running_var
-    assert found[2:] == [3, layer.forward]
     for kind in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
         assert internals.is_plain_call(layer)
         with getattr(layer, f"register_{kind}_hook")(print):
@@ -476,7 +475,6 @@ def test_what_fuse_asks_about_a_module_call():
 def test_calls_are_watched_by_foreign_function_modes_only():
     probe = internals.are_calls_unwatched
     assert within(torch.overrides.BaseTorchFunctionMode(), probe) == (True, False)
-    assert within(internals.without_torch_function(), probe) == (True, False)
     assert (
         within(torch.device("cpu"), probe) == within(internals.PassiveMode(), probe) == (True, True)
     )

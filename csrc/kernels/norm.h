@@ -168,7 +168,11 @@ struct Curve {
         high_(M::splat(n.act == Act::kRelu6 ? 6 : bit_cast<float>(0x7fc00000u))),
         slope_(M::splat(n.slope)) {}
 
-  SAFE_OPS_INLINE auto passes(V z) const { return !((z <= low_) | (z >= high_)); }
+  // As in stock, a NaN passes every activation but the leaky one.
+  SAFE_OPS_INLINE auto passes(V z) const {
+    if (act_ == Act::kLeakyRelu) return decltype(z > z)(z > low_);
+    return decltype(z > z)(!((z <= low_) | (z >= high_)));
+  }
 
   SAFE_OPS_INLINE V value(V z) const {
     const V zero{}, one = M::splat(1);
@@ -188,7 +192,7 @@ struct Curve {
     }
     if (is(Kind::kHardswish, Act::kHardswish)) {
       const V between = grad * M::fma(z, M::splat(1.0 / 3), M::splat(0.5));
-      return z <= -three ? zero : z < three ? between : grad;
+      return z <= -three ? zero : z >= three ? grad : between;
     }
     if (act_ == Act::kLeakyRelu) return bit ? grad : grad * slope_;
     return bit ? grad : zero;

@@ -1,5 +1,6 @@
 // The C++ twin of safe_ops/_ops/autograd.py.
 #include <ATen/ExpandUtils.h>
+#include <ATen/OpMathType.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
@@ -43,6 +44,11 @@ Replay replay_of(const Call& call, const Order& order) {
   };
 }
 
+// The values of out, laid out as a pointwise op of (grad, out) would.
+at::Tensor in_layout_of(const at::Tensor& grad, const at::Tensor& out) {
+  return at::where(at::zeros({}, at::device(out.device()).dtype(at::kBool)), grad, out);
+}
+
 struct MaskBackward final : LinearBackward {
   Call call{};
   // Stock's gradient has the layout of the activation, but for some ops that of grad.
@@ -51,7 +57,7 @@ struct MaskBackward final : LinearBackward {
   std::vector<int64_t> settings() const override {
     return {call.formula, std::bit_cast<int64_t>(call.a), follows_grad, int64_t(live)};
   }
-  python::Producer blank() const override {
+  NodePointer blank() const override {
     const auto node = make_node<MaskBackward>();
     node->call = call;
     node->follows_grad = follows_grad;
@@ -72,9 +78,7 @@ struct MaskBackward final : LinearBackward {
       const at::Tensor dense = in_order(grad, packed_in);
       out = spent || !dense.is_same(grad) ? dense : empty_in_order(grad, packed_in);
       map(call, dense, {}, 1, out, bits.contiguous());
-      // This gives out's values, laid out as a pointwise op of (grad, out) would.
-      if (follows_grad && !dense.is_same(grad))
-        out = at::where(at::zeros({}, grad.options().dtype(at::kBool)), grad, out);
+      if (follows_grad && !dense.is_same(grad)) out = in_layout_of(grad, out);
     }
     if (!is_recording()) return out;
     autograd::edge_list edges = anchors();
@@ -87,9 +91,23 @@ struct MaskBackward final : LinearBackward {
     return out;
   }
 
-  at::Tensor pull_in_python(const at::Tensor& grad, const at::Tensor& bits,
-                            const at::Tensor& dims) const override {
-    return python::apply_mask(grad, bits, dims, call, anchored_tensors(bits));
+  // The kernel gives each slope. It turns infinity into zero where it selects a zero,
+  // and into NaN where it multiplies by one.
+  at::Tensor pull_with_stock_ops(const at::Tensor& grad, const at::Tensor& bits,
+                                 const at::Tensor& dims) const override {
+    const auto image_of = [&](double value) {
+      const Unseen unseen;
+      const auto strides = dense_strides(grad.sizes(), read_order(dims, grad.dim()));
+      const at::Tensor t =
+          allocate(grad.sizes(), strides, bits, at::toOpMathType(grad.scalar_type()));
+      map(call, t.fill_(value), {}, 1, t, bits.contiguous());
+      return t;
+    };
+    const at::Tensor is_blocked = image_of(INFINITY).eq(0);
+    const at::Tensor scaled =
+        call.formula == Formulas::code<Select>() ? grad : grad.mul(image_of(1));
+    const at::Tensor out = at::where(is_blocked, 0, scaled).to(grad.scalar_type());
+    return follows_grad ? in_layout_of(grad, out) : out;
   }
 };
 
@@ -109,6 +127,15 @@ bool takes(const at::Tensor& x, const Call& call, const at::Tensor& operand) {
   if (!traits.binary) return operand.scalar_type() == at::kBool;
   return operand.scalar_type() == x.scalar_type() &&
          (operand.sizes() == x.sizes() || x.numel() <= kMostSpeltOut);
+}
+
+// The same activation in the fused norm's kernels, if they have it.
+Act act_of(const Call& call) {
+  if (call.formula == Formulas::code<Relu>()) return Act::kRelu;
+  if (call.formula == Formulas::code<LeakyRelu>()) return Act::kLeakyRelu;
+  const bool is_relu6 =
+      call.formula == Formulas::code<Hardtanh>() && call.a == 0 && call.b == 6;
+  return is_relu6 ? Act::kRelu6 : Act::kNone;
 }
 
 // A tensor with the strides of stock's result, or undefined if Python must find those.
@@ -143,8 +170,20 @@ void describe_stock(std::string_view formula, std::optional<std::string> saves,
                               follows_grad};
 }
 
+void watch_as_stock(readers::Watch& watch, int formula, bool inplace,
+                    const at::Tensor& x, const at::Tensor& out,
+                    const at::Tensor& operand) {
+  const Saved saved = stocks[formula].saves[inplace];
+  if (saved == Saved::kOutput) watch.add_output(out);
+  if (saved == Saved::kInput) watch.add_input(x);
+  if (saved == Saved::kOperand) watch.add_input(operand);
+}
+
 at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
                         const at::Tensor& operand, const at::Tensor* saved) {
+  if (const Act act = act_of(call); act != Act::kNone)
+    if (at::Tensor out = try_after_norm(x, act, call.a, inplace); out.defined())
+      return out;
   if (!takes(x, call, operand)) return {};
   const Traits& traits = traits_of(call.formula);
   const at::Tensor other = traits.binary ? operand : at::Tensor();
@@ -155,14 +194,13 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
   const at::Tensor out = inplace ? x : empty_result(x, stock.result);
   if (!out.defined()) return {};
 
-  python::Producer producer = record && inplace ? python::spare_producer(x) : nullptr;
   RECORD_FUNCTION(inplace ? "safe_ops::activate_" : "safe_ops::activate",
                   (std::array<c10::IValue, 2>{x, operand}),
                   at::sequence_number::peek());
   const Order order = order_of(out);
   const bool fills = record && call.formula == Formulas::code<MaskedFill>();
   const at::Tensor own_flags = fills ? flags_to_keep(x, operand) : at::Tensor();
-  python::Producer node;
+  NodePointer node;
   if (own_flags.defined()) {
     node = fill_backward(own_flags.sizes());
   } else if (record) {
@@ -175,7 +213,6 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
     node = masked;
   }
   if (record) {
-    static_cast<Backward&>(*node).producer = std::move(producer);
     node->set_next_edges(other.defined() ? autograd::collect_next_edges(x, other)
                                          : autograd::collect_next_edges(x));
   }
@@ -206,11 +243,8 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
   run_recorded({inputs.data(), size_t{1} + other.defined()}, record, run);
   if (!record) return out;
   Backward::attach(node, out, inplace, {kept, saved_order});
-  readers::Watch& watch = static_cast<Backward&>(*node).watch;
-  if (stock.saves[inplace] == Saved::kOutput) watch.add_output(out);
-  if (stock.saves[inplace] == Saved::kInput) watch.add_input(x);
-  if (stock.saves[inplace] == Saved::kOperand)
-    watch.add_input(saved ? *saved : operand);
+  watch_as_stock(static_cast<Backward&>(*node).watch, call.formula, inplace, x, out,
+                 saved ? *saved : operand);
   return out;
 }
 

@@ -1,5 +1,6 @@
 #include "backward.h"
 
+#include <ATen/ops/as_strided_copy.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "../torch_assumptions.h"
@@ -9,7 +10,6 @@ namespace {
 
 using autograd::variable_list;
 using c10::DispatchKey;
-using python::Producer;
 
 std::atomic<WriteListener> write_listener{nullptr};
 std::atomic<Recorder> recorder{nullptr};
@@ -22,8 +22,8 @@ bool thread_is_plain() {
 }
 
 // torch 2.14 added torch.autograd.graph.node_creation_hook.
-template <class NodePointer>
-void announce(const NodePointer& node) {
+template <class Pointer>
+void announce(const Pointer& node) {
   if constexpr (requires { fire_node_creation_hooks(node); })
     fire_node_creation_hooks(node);
 }
@@ -43,6 +43,13 @@ bool is_plain(const at::Tensor& t) {
 bool is_served(const at::Tensor& x) {
   return is_plain(x) && served_devices[x.device()] && thread_is_plain() &&
          kernel_type(x.scalar_type());
+}
+
+// A saved output is one more tensor on the storage. A guard has a weak reference.
+bool may_be_saved(const at::Tensor& x) {
+  if (!is_recording() || !is_served(x) || !(x.is_view() ? x._base() : x).grad_fn())
+    return false;
+  return int(x.storage().use_count()) > 1 + x.is_view() || is_weakly_held(x.storage());
 }
 
 bool is_recording() {
@@ -105,17 +112,17 @@ Order read_order(const at::Tensor& saved, int64_t dim) {
 }
 
 Backward::~Backward() {
-  thread_local std::vector<Producer>* queue = nullptr;
-  if (!producer) return;
+  thread_local std::vector<NodePointer>* queue = nullptr;
+  if (!producer_) return;
   next_edges_.clear();
   if (queue) {
-    queue->push_back(std::move(producer));
+    queue->push_back(std::move(producer_));
     return;
   }
-  std::vector<Producer> waiting;
+  std::vector<NodePointer> waiting;
   queue = &waiting;
-  while (producer.reset(), !waiting.empty()) {
-    producer = std::move(waiting.back());
+  while (producer_.reset(), !waiting.empty()) {
+    producer_ = std::move(waiting.back());
     waiting.pop_back();
   }
   queue = nullptr;
@@ -126,14 +133,15 @@ void Backward::release_variables() {
   for (auto& variable : kept_) variable.reset_data();
 }
 
-void Backward::attach(const Producer& node, const at::Tensor& out, bool inplace,
+void Backward::attach(const NodePointer& node, const at::Tensor& out, bool inplace,
                       const Tensors& kept) {
+  auto& backward = static_cast<Backward&>(*node);
   if (inplace) {
+    backward.producer_ = (out.is_view() ? out._base() : out).grad_fn();
     autograd::rebase_history(out, node);
   } else {
     autograd::set_history(out, node);
   }
-  auto& backward = static_cast<Backward&>(*node);
   backward.kept_.reserve(kept.size());
   for (const at::Tensor& t : kept) backward.kept_.emplace_back(t, false);
   announce(node);
@@ -144,43 +152,56 @@ variable_list Backward::apply(variable_list&& grads) {
   const at::Tensor grad = std::move(grads[0]);
   variable_list results(num_outputs());
   if (!grad.defined()) return results;
-  Tensors kept;
-  for (const auto& variable : kept_) kept.push_back(variable.unpack());
-  watch.check(*this, kept_[0]);
-  Wanted wanted;
-  for (size_t i = 0; i < results.size(); ++i) wanted[i] = task_should_compute_output(i);
-  gradients(grad, kept, wanted, results);
+  gradients(grad, unpacked(), wanted(), results);
   return results;
 }
 
-at::Tensor Backward::tensor_with(const autograd::Edge& edge, const at::Tensor& like) {
-  if (!edge.is_valid()) return {};
+Backward::Tensors Backward::unpacked() const {
+  Tensors kept;
+  for (const auto& variable : kept_) kept.push_back(variable.unpack());
+  watch.check(*this, kept_[0]);
+  return kept;
+}
+
+Backward::Wanted Backward::wanted() const {
+  Wanted wanted;
+  for (size_t i = 0; i < num_outputs(); ++i) wanted[i] = task_should_compute_output(i);
+  return wanted;
+}
+
+at::Tensor zeros_with(const autograd::Edge& edge, const at::Tensor& like) {
+  const Unseen unseen;
   const auto& input = edge.function->input_metadata(edge.input_nr);
   const auto sizes = c10::asIntArrayRefSlow(input.shape_as_dim_vector(), "", 0);
-  const at::Tensor t = allocate(sizes, at::DimVector(sizes.size(), 0), like,
-                                c10::typeMetaToScalarType(input.dtype()));
+  const auto options = like.options().dtype(input.dtype());
+  const at::Tensor t = like.new_zeros({}, options).expand(sizes);
   autograd::impl::set_gradient_edge(t, edge);
   return t;
+}
+
+at::Tensor anchored(const at::Tensor& grad, const autograd::edge_list& anchors,
+                    const at::Tensor& like) {
+  at::Tensor zero;
+  for (const autograd::Edge& edge : anchors) {
+    if (!is_recording() || !edge.is_valid()) continue;
+    const at::Tensor sum = at::as_strided_copy(zeros_with(edge, like), {0}, {1}).sum();
+    zero = zero.defined() ? zero.add(sum) : sum;
+  }
+  return zero.defined() ? grad.sub(zero) : grad;  // Adding would turn -0.0 into 0.0.
 }
 
 void LinearBackward::gradients(const at::Tensor& grad, const Tensors& kept,
                                Wanted wanted, variable_list& results) const {
   at::Tensor result;
-  if (is_plain(grad) && thread_is_plain()) result = pull(grad, kept[0], kept[1]);
-  if (!result.defined()) result = pull_in_python(grad, kept[0], kept[1]);
+  if (is_plain(grad) && thread_is_untraced()) result = pull(grad, kept[0], kept[1]);
+  if (!result.defined())
+    result = anchored(pull_with_stock_ops(grad, kept[0], kept[1]), anchors(), kept[0]);
   for (size_t i = 0; i < results.size(); ++i)
     if (wanted[i]) results[i] = i < live ? result : at::zeros_like(grad);
 }
 
 autograd::edge_list LinearBackward::anchors() const {
   return {next_edges_.begin() + (inputs_are_anchors ? 0 : live), next_edges_.end()};
-}
-
-variable_list LinearBackward::anchored_tensors(const at::Tensor& like) const {
-  variable_list stand_ins;
-  for (const auto& edge : is_recording() ? anchors() : autograd::edge_list{})
-    if (edge.is_valid()) stand_ins.push_back(tensor_with(edge, like));
-  return stand_ins;
 }
 
 }  // namespace safe_ops

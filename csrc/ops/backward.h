@@ -8,12 +8,12 @@
 
 #include "layout.h"
 #include "node.h"
-#include "python.h"
 #include "readers.h"
 
 namespace safe_ops {
 
 namespace autograd = torch::autograd;
+using NodePointer = decltype(autograd::Edge::function);
 
 bool is_plain(const at::Tensor& t);
 bool is_recording();
@@ -24,6 +24,14 @@ bool is_expanded(const at::Tensor& x);
 bool can_write(const at::Tensor& x, const at::Tensor& other, bool record);
 // Runs kernels below autograd. If they work in place on x, the guards hear of it.
 void run_kernels(const at::Tensor& x, bool inplace, c10::function_ref<void()> kernels);
+
+// While this lives, ops run below autograd, and no transform, tracer or mode sees them.
+struct Unseen : c10::impl::ForceDispatchKeyGuard {
+  Unseen()
+      : ForceDispatchKeyGuard(c10::default_included_set,
+                              c10::default_excluded_set |
+                                  c10::autograd_dispatch_keyset_with_ADInplaceOrView) {}
+};
 
 at::Tensor order_tensor(const Order& order);
 Order read_order(const at::Tensor& saved, int64_t dim);
@@ -43,6 +51,18 @@ auto make_node() {
 void run_recorded(at::TensorList inputs, bool has_node,
                   c10::function_ref<Made(bool)> kernels);
 
+// Zeros, in no more memory than one of them takes, with the history of this edge.
+at::Tensor zeros_with(const autograd::Edge& edge, const at::Tensor& like);
+// In stock, an activation's gradient depends on its input, with derivative zero.
+at::Tensor anchored(const at::Tensor& grad, const autograd::edge_list& anchors,
+                    const at::Tensor& like);
+
+// Watches whichever of these tensors stock's op would have saved. It is in
+// activation.cpp.
+void watch_as_stock(readers::Watch& watch, int formula, bool inplace,
+                    const at::Tensor& x, const at::Tensor& out,
+                    const at::Tensor& operand);
+
 // A node with one output, which keeps a few tensors. Any of them may be undefined.
 class Backward : public autograd::Node {
  public:
@@ -58,28 +78,33 @@ class Backward : public autograd::Node {
       torch::dynamo::autograd::SwapSavedVariables& saved) override;
 
   // Makes this node the history of out, and saves what it needs.
-  static void attach(const python::Producer& node, const at::Tensor& out, bool inplace,
+  static void attach(const NodePointer& node, const at::Tensor& out, bool inplace,
                      const Tensors& kept);
 
-  // A node that Python has seen is freed by recursion, and a long chain of them would
-  // overflow the stack. So this one keeps its spared producer, and frees it in a loop.
-  python::Producer producer;
   readers::Watch watch;
 
  protected:
   // All that gradients() reads of the node, and a node with the same that is in no
   // graph.
   virtual std::vector<int64_t> settings() const = 0;
-  virtual python::Producer blank() const = 0;
+  virtual NodePointer blank() const = 0;
 
   // Fills in the results that are wanted.
   virtual void gradients(const at::Tensor& grad, const Tensors& kept, Wanted wanted,
                          autograd::variable_list& results) const = 0;
 
-  // Python cannot name an edge, only a tensor that has it. Its values mean nothing.
-  static at::Tensor tensor_with(const autograd::Edge& edge, const at::Tensor& like);
+  // The saved tensors, once the watch has passed.
+  Tensors unpacked() const;
+  Wanted wanted() const;
+  // Another node, whose saved tensors gradients() needs after its own.
+  virtual Backward* lender() const { return nullptr; }
 
  private:
+  // The node that made the input of an op in place, which Python may have seen. Such a
+  // node is freed by recursion, and a long chain would overflow the stack. So this one
+  // frees it in a loop.
+  NodePointer producer_;
+  std::vector<autograd::SavedVariable*> variables();
   c10::SmallVector<autograd::SavedVariable, 2> kept_;
 };
 
@@ -92,14 +117,14 @@ class LinearBackward : public Backward {
   bool inputs_are_anchors = false;
 
  protected:
-  // The result for a plain gradient, or undefined to leave it to Python.
+  // The result for a plain gradient, or undefined to leave it to the next.
   virtual at::Tensor pull(const at::Tensor& grad, const at::Tensor& kept,
                           const at::Tensor& order) const = 0;
-  virtual at::Tensor pull_in_python(const at::Tensor& grad, const at::Tensor& kept,
-                                    const at::Tensor& order) const = 0;
+  // The same in stock's ops, which can be differentiated, batched and traced.
+  virtual at::Tensor pull_with_stock_ops(const at::Tensor& grad, const at::Tensor& kept,
+                                         const at::Tensor& order) const = 0;
 
   autograd::edge_list anchors() const;
-  autograd::variable_list anchored_tensors(const at::Tensor& like) const;
 
  private:
   void gradients(const at::Tensor& grad, const Tensors& kept, Wanted wanted,

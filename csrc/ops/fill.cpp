@@ -12,7 +12,7 @@ struct FillBackward final : LinearBackward {
   std::vector<int64_t> settings() const override {
     return {shape.begin(), shape.end()};
   }
-  python::Producer blank() const override { return fill_backward(shape); }
+  NodePointer blank() const override { return fill_backward(shape); }
 
   std::string name() const override { return "SafeFillBackward"; }
 
@@ -22,20 +22,25 @@ struct FillBackward final : LinearBackward {
     RECORD_FUNCTION("safe_ops::apply_mask", c10::ArrayRef<const c10::IValue>{});
     const at::AutoDispatchBelowADInplaceOrView below;
     const bool spent = is_spent(grad);
-    const at::Tensor passes = at::empty(shape, bytes.options().dtype(at::kByte));
-    fold(passes, 1, bytes.contiguous(), true);
     const Order order = usual_order(grad.dim());  // As stock's gradient has.
     const at::Tensor dense = in_order(grad, order);
     const at::Tensor out =
         spent || !dense.is_same(grad) ? dense : empty_in_order(grad, order);
     map({Formulas::code<Select>(), 0, 0}, dense, {}, 1, out,
-        spread_mask(passes.view(at::kBool), false, grad.sizes(), order));
+        spread_mask(unfolded(bytes), false, grad.sizes(), order));
     return out;
   }
 
-  at::Tensor pull_in_python(const at::Tensor& grad, const at::Tensor& bytes,
-                            const at::Tensor&) const override {
-    return python::clear_filled(grad, bytes, shape);
+  at::Tensor pull_with_stock_ops(const at::Tensor& grad, const at::Tensor& bytes,
+                                 const at::Tensor&) const override {
+    return grad.masked_fill(unfolded(bytes).logical_not(), 0);
+  }
+
+  at::Tensor unfolded(const at::Tensor& bytes) const {
+    const Unseen unseen;
+    const at::Tensor passes = at::empty(shape, bytes.options().dtype(at::kByte));
+    fold(passes, 1, bytes.contiguous(), true);
+    return passes.view(at::kBool);
   }
 };
 
@@ -83,7 +88,7 @@ at::Tensor folded(const at::Tensor& flags) {
   return bytes;
 }
 
-python::Producer fill_backward(at::IntArrayRef shape) {
+NodePointer fill_backward(at::IntArrayRef shape) {
   const auto node = make_node<FillBackward>();
   node->shape = at::DimVector(shape);
   return node;

@@ -14,6 +14,6 @@ at::Tensor spread_mask(const at::Tensor& flags, bool invert, at::IntArrayRef siz
 at::Tensor flags_to_keep(const at::Tensor& x, const at::Tensor& flags);
 // What it then saves, and its node.
 at::Tensor folded(const at::Tensor& flags);
-python::Producer fill_backward(at::IntArrayRef shape);
+NodePointer fill_backward(at::IntArrayRef shape);
 
 }  // namespace safe_ops

@@ -7,9 +7,11 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/alignment.h>
 
+#include <atomic>
 #include <cstdlib>
 
 #ifdef __GLIBC__
+#include <dlfcn.h>
 #include <malloc.h>
 #endif
 
@@ -18,15 +20,37 @@ namespace safe_ops {
 #ifdef __GLIBC__
 namespace {
 
+// The addresses that we have handed out. torch frees raw memory through whichever
+// allocator is current, so that may be asked to free a block of stock's. A fixed table
+// needs no lock, and puts no blocks of its own between the tensors.
+class Addresses {
+ public:
+  bool add(void* data) { return replace(data, nullptr, data); }
+  bool remove(void* data) { return replace(data, data, nullptr); }
+
+ private:
+  bool replace(void* data, void* from, void* to) {
+    for (auto& slot : rows_[uint64_t(data) * 0x9e3779b97f4a7c15 >> (64 - kRowBits)]) {
+      void* expected = from;
+      if (slot.load() == from && slot.compare_exchange_strong(expected, to))
+        return true;
+    }
+    return false;
+  }
+
+  static constexpr int kRowBits = 13;
+  alignas(64) std::atomic<void*> rows_[1 << kRowBits][8];
+} ours;
+
 class Allocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
     const bool fits = bytes > 0 && bytes < size_t{1} << 62;
     char* block = static_cast<char*>(fits ? malloc(bytes + c10::gAlignment) : nullptr);
     if (!block) return stocks()->allocate(bytes);  // For its error.
-    const uint64_t offset = c10::gAlignment - uintptr_t(block) % c10::gAlignment;
-    void* data = block + offset;
-    static_cast<uint64_t*>(data)[-1] = kOurs | offset;
+    void* data = block + c10::gAlignment - uintptr_t(block) % c10::gAlignment;
+    if (!ours.add(data)) return free(block), stocks()->allocate(bytes);
+    static_cast<void**>(data)[-1] = block;
     c10::profiledCPUMemoryReporter().New(data, bytes);
     return {data, data, release, c10::Device(c10::kCPU)};
   }
@@ -38,21 +62,21 @@ class Allocator final : public c10::Allocator {
   static c10::Allocator* stocks() { return c10::GetDefaultCPUAllocator(); }
 
  private:
-  // The word before one of glibc's own blocks is a size, which never has these bits.
-  static constexpr uint64_t kOurs = uint64_t{0xa5} << 56;
-
-  // Raw memory may date from before this allocator.
   static void release(void* data) {
-    const uint64_t offset =
-        data ? static_cast<uint64_t*>(data)[-1] ^ kOurs : ~uint64_t{0};
-    if (offset > c10::gAlignment) return stocks()->raw_deallocate(data);
+    if (!data || !ours.remove(data)) return stocks()->raw_deallocate(data);
     c10::profiledCPUMemoryReporter().Delete(data);
-    free(static_cast<char*>(data) - offset);
+    free(static_cast<void**>(data)[-1]);
   }
 };
 
-// Some builds of torch bring another allocator, and users preload their own.
+// Users preload other allocators, and some builds of torch bring one.
 bool stock_runs_on_glibc() {
+  const auto library_of = [](const char* symbol) {
+    Dl_info found{};
+    dladdr(dlsym(RTLD_DEFAULT, symbol), &found);
+    return found.dli_fbase;
+  };
+  if (library_of("posix_memalign") != library_of("gnu_get_libc_version")) return false;
   const auto in_use = [] {
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored \
@@ -64,11 +88,7 @@ bool stock_runs_on_glibc() {
   constexpr unsigned kBytes = 100'000;
   const unsigned before = in_use();
   const c10::DataPtr sample = Allocator::stocks()->allocate(kBytes);
-  if (in_use() - before - kBytes > kBytes) return false;
-  // tcmalloc answers mallinfo too, but keeps no size before a block.
-  const size_t size = malloc_usable_size(sample.get());
-  return size - kBytes < 4096 &&
-         (static_cast<size_t*>(sample.get())[-1] & ~size_t{7}) - size <= 16;
+  return in_use() - before - kBytes <= kBytes;
 }
 
 }  // namespace

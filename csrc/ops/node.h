@@ -16,7 +16,11 @@ void serve(c10::Device device, bool served);
 // Whether this is a float tensor on such a device, in an ordinary eager call.
 bool is_served(const at::Tensor& x);
 
-// The same for the fused batch norm, whose kernels are checked apart.
+// Whether the node that made x may have saved it. If so, Python must hand that node a
+// copy before it asks for an op in place.
+bool may_be_saved(const at::Tensor& x);
+
+// The fused batch norm's kernels are checked apart.
 void serve_norms(c10::Device device, bool served);
 bool is_norm_served(const at::Tensor& x);
 
@@ -49,9 +53,20 @@ at::Tensor try_max_pool(const at::Tensor& x, const Window& window, bool ceil_mod
 struct NormInputs {
   at::Tensor x, weight, bias, residual, mean, var;
 };
+// What has become of the outputs of one layer that fuse() has marked.
+struct NormLayer {
+  std::atomic<bool> ran, activated;  // For memory_report().
+  // A checksum costs a pass, so it is given up for good once an output has gone
+  // elsewhere, unless one has gone to a smooth activation. A checkpoint's second run
+  // then chooses as its first did.
+  std::atomic<bool> fed_smooth, fed_other;
+  bool may_feed_smooth() const { return fed_smooth || !fed_other; }
+};
+// With a layer and no activation, the activation may come later, through the next.
 at::Tensor try_batch_norm(const NormInputs& inputs, bool training, double momentum,
                           double eps, std::string_view activation, double slope,
-                          bool inplace);
+                          bool inplace, const std::shared_ptr<NormLayer>& layer);
+at::Tensor try_after_norm(const at::Tensor& y, Act act, double slope, bool inplace);
 void define_norm_operators();
 
 }  // namespace safe_ops

@@ -1,10 +1,11 @@
-// The fused batch norm's autograd node. safe_ops/_ops/norm.py runs what it declines.
+#include "norm.h"
+
 #include <ATen/OpMathType.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <bit>
 
 #include "../torch_assumptions.h"
-#include "backward.h"
 #include "norm_operators.h"
 
 namespace safe_ops {
@@ -23,110 +24,6 @@ Replay replay_of(NormCall call, const Order& order) {
     return t.out;
   };
 }
-
-struct NormBackward final : Backward {
-  enum Edge { kInput, kWeight, kBias, kResidual };
-  enum Kept { kKeptStatistics, kKeptInput, kKeptWeight, kKeptMask, kKeptOrder };
-
-  NormCall call{};
-  at::ScalarType parameter_type{};
-
-  std::vector<int64_t> settings() const override {
-    return {int(call.act), int(call.source), int(parameter_type),
-            std::bit_cast<int64_t>(call.slope), std::bit_cast<int64_t>(call.eps)};
-  }
-  python::Producer blank() const override {
-    const auto node = make_node<NormBackward>();
-    node->call = call;
-    node->parameter_type = parameter_type;
-    return node;
-  }
-
-  std::string name() const override { return "SafeBatchNormActBackward"; }
-
-  void gradients(const at::Tensor& grad, const Tensors& kept, Wanted wanted,
-                 autograd::variable_list& results) const override {
-    RECORD_FUNCTION("safe_ops::fused_batch_norm_backward",
-                    c10::ArrayRef<const c10::IValue>{});
-    if (is_recording() || !is_plain(grad) || !thread_is_untraced()) {
-      results = in_python(grad, kept);
-      for (size_t i = 0; i < results.size(); ++i)
-        if (!wanted[i]) results[i].reset();
-      return;
-    }
-    const at::AutoDispatchBelowADInplaceOrView below;
-    const bool spent = is_spent(grad);
-    const Order order = order_for(grad, kept);
-    NormTensors t = inputs_for(in_order(grad, order), kept, order);
-    at::Tensor spare = spent || !t.other.is_same(grad) ? t.other : at::Tensor();
-    const auto take = [&] {
-      return spare.defined() ? std::move(spare) : empty_in_order(grad, order);
-    };
-    if (wanted[kResidual])
-      results[kResidual] =
-          call.act == Act::kNone ? (spare.reset(), grad) : t.gated = take();
-    if (wanted[kInput]) results[kInput] = t.out = take();
-    const auto parameter = [&] {
-      return allocate({grad.size(1)}, {1}, grad, parameter_type);
-    };
-    if (wanted[kWeight]) results[kWeight] = t.grad_weight = parameter();
-    if (wanted[kBias]) results[kBias] = t.grad_bias = parameter();
-    norm_backward(call_for(grad, order), t);
-  }
-
- private:
-  // A checkpoint may recompute the forward in another layout.
-  static Order order_for(const at::Tensor& grad, const Tensors& kept) {
-    if (kept[kKeptOrder].defined()) return read_order(kept[kKeptOrder], grad.dim());
-    return norm_order(kept[kKeptInput]);
-  }
-
-  NormCall call_for(const at::Tensor& grad, const Order& order) const {
-    NormCall shaped = call;
-    shaped.shape = lines_in(grad.sizes(), 1, order);
-    return shaped;
-  }
-
-  // Where x was not kept, no wanted result depends on it.
-  static NormTensors inputs_for(const at::Tensor& dense, const Tensors& kept,
-                                const Order& order) {
-    const at::Tensor &x = kept[kKeptInput], &mask = kept[kKeptMask];
-    TORCH_CHECK(!x.defined() || x.sizes() == dense.sizes(),
-                "safe_ops: the saved input has shape ", x.sizes(),
-                ", but its gradient has shape ", dense.sizes());
-    return {.x = x.defined() ? in_order(x, order) : dense,
-            .statistics = kept[kKeptStatistics].contiguous(),
-            .other = dense,
-            .mask = mask.defined() ? mask.contiguous() : mask};
-  }
-
-  // Nonzero where the slope is 1. Only the kernel finds that exactly as forward did.
-  at::Tensor passes(const at::Tensor& grad, const Tensors& kept) const {
-    if (is_smooth(call.act) || call.act == Act::kNone) return {};
-    const c10::impl::ForceDispatchKeyGuard unseen(
-        c10::default_included_set,
-        c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-    const Order order = order_for(grad, kept);
-    const at::Tensor ones = allocate(grad.sizes(), dense_strides(grad.sizes(), order),
-                                     kept[kKeptStatistics], grad.scalar_type())
-                                .fill_(1);
-    NormTensors t = inputs_for(ones, kept, order);
-    t.gated = ones;
-    NormCall blocking = call_for(grad, order);
-    blocking.slope = 0;
-    norm_backward(blocking, t);
-    return ones;
-  }
-
-  autograd::variable_list in_python(const at::Tensor& grad, const Tensors& kept) const {
-    autograd::variable_list edges(4);
-    for (size_t i = 0; is_recording() && i < num_outputs(); ++i)
-      edges[i] = tensor_with(next_edge(i), kept[kKeptStatistics]);
-    return python::norm_gradients({grad, kept[kKeptInput], kept[kKeptWeight],
-                                   kept[kKeptStatistics], passes(grad, kept)},
-                                  edges, call);
-  }
-};
 
 // The parameters' common type, or nothing if stock must serve or complain.
 std::optional<at::ScalarType> type_of_parameters(const NormInputs& in) {
@@ -178,6 +75,92 @@ bool takes(const NormInputs& in, const NormCall& call) {
 
 }  // namespace
 
+std::vector<int64_t> NormBackward::settings() const {
+  return {int(call.act), int(call.source), int(parameter_type),
+          std::bit_cast<int64_t>(call.slope), std::bit_cast<int64_t>(call.eps)};
+}
+
+NodePointer NormBackward::blank() const {
+  const auto node = make_node<NormBackward>();
+  node->call = call;
+  node->parameter_type = parameter_type;
+  return node;
+}
+
+SavedNorm NormBackward::saved(at::ArrayRef<at::Tensor> kept) const {
+  return {kept[kKeptStatistics],
+          kept[kKeptInput],
+          kept[kKeptWeight],
+          kept[kKeptOrder],
+          call.source == Source::kBatch,
+          call.eps,
+          num_outputs() ? next_edge(kBias) : autograd::Edge()};
+}
+
+bool NormBackward::is_gradient_unseen() {
+  if (autograd::get_current_graph_task_id() < 0 || !tensor_pre_hooks().empty() ||
+      !retains_grad_hooks().empty() || !pre_hooks().empty() || !post_hooks().empty())
+    return false;
+  const auto* plan = autograd::get_current_graph_task_exec_info();
+  if (!plan || plan->empty()) return true;
+  const auto found = plan->find(this);
+  return found != plan->end() && found->second.needed_ && !found->second.captures_;
+}
+
+void NormBackward::leave(Share share) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  waiting_[autograd::get_current_graph_task_id()].shares.push_back(std::move(share));
+}
+
+Backward::Tensors NormBackward::lend() {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  const int backward = autograd::get_current_graph_task_id();
+  if (backward < 0) return unpacked();
+  Tensors& kept = waiting_[backward].kept;
+  return kept.empty() ? kept = unpacked() : kept;
+}
+
+autograd::variable_list NormBackward::apply(autograd::variable_list&& grads) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  autograd::variable_list results(num_outputs());
+  Waiting waiting;
+  if (auto entry = waiting_.extract(autograd::get_current_graph_task_id()))
+    waiting = std::move(entry.mapped());
+  auto& [shares, kept] = waiting;
+  if (shares.empty() && !grads[0].defined()) return results;
+  if (kept.empty()) kept = unpacked();
+  if (layer && shares.empty()) layer->fed_other = true;
+  if (grads[0].defined())
+    shares.push_back({std::move(grads[0]), kept[kKeptMask], {}, call.act, call.slope});
+  const SavedNorm norm = saved(kept);
+  if (shares.size() > 1) {
+    at::Tensor total;
+    for (const Share& share : shares) {
+      const at::Tensor grad = gated(share, norm, next_edges());
+      total = total.defined() ? total.add(grad) : grad;
+    }
+    shares.clear();
+    shares.push_back({std::move(total), {}, {}, Act::kNone, 0});
+  }
+  norm_gradients(shares[0], norm, next_edges(), parameter_type, wanted(), results);
+  return results;
+}
+
+void NormBackward::gradients(const at::Tensor& grad, const Tensors& kept, Wanted wanted,
+                             autograd::variable_list& results) const {
+  norm_gradients({grad, kept[kKeptMask], {}, call.act, call.slope}, saved(kept), {},
+                 parameter_type, wanted, results);
+}
+
+void watch_as_stock(readers::Watch& watch, Act act, bool inplace, const at::Tensor& x,
+                    const at::Tensor& out) {
+  // Stock's smooth activations save what its hardtanh does.
+  const int formula = act == Act::kRelu        ? Formulas::code<Relu>()
+                      : act == Act::kLeakyRelu ? Formulas::code<LeakyRelu>()
+                                               : Formulas::code<Hardtanh>();
+  if (act != Act::kNone) watch_as_stock(watch, formula, inplace, x, out, {});
+}
+
 void serve_norms(c10::Device device, bool served) { norm_devices[device] = served; }
 
 // Unlike the other ops, this one has no Python twin with the same bits and the same
@@ -189,7 +172,7 @@ bool is_norm_served(const at::Tensor& x) {
 
 at::Tensor try_batch_norm(const NormInputs& in, bool training, double momentum,
                           double eps, std::string_view activation, double slope,
-                          bool inplace) {
+                          bool inplace, const std::shared_ptr<NormLayer>& layer) {
   NormCall call{{},
                 act_named(activation),
                 training ? Source::kBatch : Source::kRunning,
@@ -224,8 +207,15 @@ at::Tensor try_batch_norm(const NormInputs& in, bool training, double momentum,
         std::tie(out, statistics, mask) = call_norm_operator(in, call, keeps_mask);
         return is_wanted ? Made{out, replay_of(call, order), {statistics}} : Made{};
       });
+  if (layer) layer->ran = true;
+  if (layer && call.act != Act::kNone) layer->activated = true;
   if (!record) return out;
 
+  if (call.act == Act::kNone) node->layer = layer;
+  // A GPU would stall if its checksum were read, so there a smooth activation is
+  // stock's.
+  if (node->layer && keeps_input && out.is_cpu() && layer->may_feed_smooth())
+    node->checksum = checksum_of(out);
   node->call = call;
   node->parameter_type = *parameter_type;
   const at::Tensor none;
@@ -233,8 +223,7 @@ at::Tensor try_batch_norm(const NormInputs& in, bool training, double momentum,
       node, out, false,
       {statistics, keeps_input ? in.x : none, in.weight, keeps_mask ? mask : none,
        keeps_mask || !keeps_input ? order_tensor(order) : none});
-  if (call.act == Act::kRelu || (call.act == Act::kLeakyRelu && inplace))
-    node->watch.add_output(out);
+  watch_as_stock(node->watch, call.act, inplace, none, out);
   for (const at::Tensor& t : {keeps_input ? none : in.x, in.mean, in.var})
     node->watch.add_input(t);
   return out;

@@ -4,6 +4,10 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include "../hash.h"
+#include "backward.h"
+#include "cpu_launch.h"
+
 namespace safe_ops {
 namespace {
 
@@ -50,6 +54,20 @@ NormResults without_update(const at::Tensor& x, const Optional& weight,
                           activation, slope, residual, keeps_mask);
 }
 
+using Activated = std::tuple<at::Tensor, at::Tensor>;
+
+Activated norm_activation(const at::Tensor& x, std::string_view name, double slope) {
+  const Act act = act_named(name);
+  return activate_alone(x, act, slope, false, !is_smooth(act));
+}
+
+at::Tensor norm_activation_(const at::Tensor& x, std::string_view name, double slope) {
+  const Act act = act_named(name);
+  const auto [out, mask] = activate_alone(x, act, slope, true, !is_smooth(act));
+  if (!out.is_same(x)) x.copy_(out);
+  return mask;
+}
+
 Optional if_defined(const at::Tensor& t) {
   return t.defined() ? Optional(t) : std::nullopt;
 }
@@ -84,6 +102,58 @@ void define_norm_operators() {
   define("fused_batch_norm", "Tensor? mean, Tensor? var", without_update);
   define("fused_batch_norm.update", "Tensor(a!)? running_mean, Tensor(b!)? running_var",
          fused_batch_norm);
+  library.def(
+      "norm_activation(Tensor input, str activation, float negative_slope) -> (Tensor, "
+      "Tensor)");
+  library.def(
+      "norm_activation_(Tensor(a!) input, str activation, float negative_slope) -> "
+      "Tensor");
+  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
+    library.impl("norm_activation", torch::dispatch(key, norm_activation));
+    library.impl("norm_activation_", torch::dispatch(key, norm_activation_));
+  }
+}
+
+Activated call_activation_operator(const at::Tensor& x, Act act, double slope,
+                                   bool inplace) {
+  const auto find = [](const char* name) {
+    return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
+  };
+  static const auto reading =
+      find("safe_ops::norm_activation").typed<decltype(norm_activation)>();
+  static const auto writing =
+      find("safe_ops::norm_activation_").typed<decltype(norm_activation_)>();
+  if (inplace) return {x, writing.call(x, name_of(act), slope)};
+  return reading.call(x, name_of(act), slope);
+}
+
+at::Tensor identity_statistics(const at::Tensor& like, int64_t channels,
+                               at::ScalarType type) {
+  const Unseen unseen;
+  const at::Tensor rows =
+      allocate({kStatistics, channels}, {channels, 1}, like, at::toOpMathType(type));
+  rows.zero_()[kScale].fill_(1);
+  return rows;
+}
+
+std::pair<at::Tensor, at::Tensor> activate_alone(const at::Tensor& x, Act act,
+                                                 double slope, bool inplace,
+                                                 bool keeps_mask) {
+  TORCH_CHECK(x.dim() >= 2, "safe_ops: a norm has no output of shape ", x.sizes());
+  const Order order = norm_order(x);
+  const NormCall call{lines_in(x.sizes(), 1, order), act, Source::kSaved, slope};
+  const at::Tensor mask = new_bytes(keeps_mask ? call.mask_bytes() : 0, x);
+  NormTensors t{in_order(x, order), identity_statistics(x, x.size(1), x.scalar_type())};
+  t.out = inplace ? t.x : empty_in_order(x, order);
+  if (keeps_mask) t.mask = mask;
+  norm(call, t);
+  return {t.out, mask};
+}
+
+uint64_t checksum_of(const at::Tensor& t) {
+  const uint64_t sum =
+      cpu::checksum(static_cast<const char*>(t.const_data_ptr()), t.nbytes());
+  return std::accumulate(t.strides().begin(), t.strides().end(), sum, mixed);
 }
 
 NormResults call_norm_operator(const NormInputs& in, const NormCall& call,

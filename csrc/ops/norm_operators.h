@@ -15,4 +15,19 @@ using NormResults = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 NormResults call_norm_operator(const NormInputs& inputs, const NormCall& call,
                                bool keeps_mask);
 
+// The statistics of a norm that changes nothing, for values of this type.
+at::Tensor identity_statistics(const at::Tensor& like, int64_t channels,
+                               at::ScalarType type);
+
+// An activation in the norm's kernels, with no norm. It gives the output and the mask.
+std::pair<at::Tensor, at::Tensor> activate_alone(const at::Tensor& x, Act act,
+                                                 double slope, bool inplace,
+                                                 bool keeps_mask);
+std::tuple<at::Tensor, at::Tensor> call_activation_operator(const at::Tensor& x,
+                                                            Act act, double slope,
+                                                            bool inplace);
+
+// Of a dense CPU tensor.
+uint64_t checksum_of(const at::Tensor& t);
+
 }  // namespace safe_ops

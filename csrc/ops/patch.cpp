@@ -7,6 +7,7 @@
 #include <ATen/ops/batch_norm_ops.h>
 #include <ATen/ops/convolution_ops.h>
 #include <ATen/ops/dropout_ops.h>
+#include <ATen/ops/hardswish_ops.h>
 #include <ATen/ops/hardtanh_ops.h>
 #include <ATen/ops/leaky_relu_ops.h>
 #include <ATen/ops/masked_fill_ops.h>
@@ -16,6 +17,7 @@
 #include <ATen/ops/reflection_pad2d_ops.h>
 #include <ATen/ops/reflection_pad3d_ops.h>
 #include <ATen/ops/relu_ops.h>
+#include <ATen/ops/silu_ops.h>
 #include <ATen/ops/threshold_ops.h>
 #include <torch/library.h>
 
@@ -33,11 +35,16 @@ namespace ops = at::_ops;
 std::atomic<uint32_t> everywhere{0};
 thread_local std::optional<uint32_t> on_this_thread;
 
+// NaN for anything else, which no kernel of ours takes.
+double number(const at::Scalar& value) {
+  return value.isSymbolic() || value.isComplex() ? NAN : value.toDouble();
+}
+
 template <class Formula>
 at::Tensor masked(bool inplace, const at::Tensor& x, const at::Scalar& a = 0,
                   const at::Tensor& flags = {}) {
-  if (a.isSymbolic() || a.isComplex()) return {};
-  return try_activate(x, {Formulas::code<Formula>(), a.toDouble(), 0}, inplace, flags);
+  if (inplace && may_be_saved(x)) return {};
+  return try_activate(x, {Formulas::code<Formula>(), number(a), 0}, inplace, flags);
 }
 
 // Stock's result and its gradient are contiguous, whatever the input's layout.
@@ -65,25 +72,46 @@ struct Kernel<Op, Result(Self, Args...)> {
   static constexpr bool kInPlace = std::is_reference_v<Result>;
   static inline uint32_t bit = 0;
 
+  // Whether or not the op is patched: see Note [Activations that come later] in norm.h.
+  static at::Tensor after_norm(const at::Tensor& x, Args... args) {
+    if constexpr (kIsOneOf<ops::relu, ops::relu_>)
+      return try_after_norm(x, Act::kRelu, 0, kInPlace);
+    if constexpr (kIsOneOf<ops::silu, ops::silu_>)
+      return try_after_norm(x, Act::kSilu, 0, kInPlace);
+    if constexpr (kIsOneOf<ops::hardswish, ops::hardswish_>)
+      return try_after_norm(x, Act::kHardswish, 0, kInPlace);
+    if constexpr (kIsOneOf<ops::leaky_relu, ops::leaky_relu_>)
+      return try_after_norm(x, Act::kLeakyRelu, number(args...), kInPlace);
+    if constexpr (kIsOneOf<ops::hardtanh, ops::hardtanh_>)
+      if (std::pair{number(args)...} == std::pair{0.0, 6.0})
+        return try_after_norm(x, Act::kRelu6, 0, kInPlace);
+    return {};
+  }
+
+  static Result result(Self x, at::Tensor out) {
+    if constexpr (kInPlace) {
+      return x;
+    } else {
+      return out;
+    }
+  }
+
   static Result call(DispatchKeySet keys, Self x, Args... args) {
+    at::Tensor out = after_norm(x, args...);
+    if (out.defined()) return result(x, std::move(out));
     const bool is_on = on_this_thread.value_or(everywhere.load()) & bit;
     // Only these two save their input for the sake of another argument.
     const bool saves = kIsOneOf<ops::convolution, ops::batch_norm> || x.requires_grad();
     if (!is_on || !saves || !c10::GradMode::is_enabled() ||
         c10::impl::tls_is_dispatch_key_included(DispatchKey::Tracer))
       return Op::redispatch(keys_of_stock(keys), x, args...);
-    at::Tensor out;
     if constexpr (kIsOneOf<ops::relu, ops::relu_>) out = masked<Relu>(kInPlace, x);
     if constexpr (kIsOneOf<ops::leaky_relu, ops::leaky_relu_>)
       out = masked<LeakyRelu>(kInPlace, x, args...);
     if constexpr (kIsOneOf<ops::masked_fill_Scalar, ops::masked_fill__Scalar>)
       out = filled(kInPlace, x, args...);
     if (!out.defined()) out = python::patched(full_name<Op>(), keys, {x, args...});
-    if constexpr (kInPlace) {
-      return x;
-    } else {
-      return out;
-    }
+    return result(x, std::move(out));
   }
 
   static uint32_t install(int place) {
@@ -115,7 +143,8 @@ uint32_t install(const std::string& op) {
       ops::max_pool1d, ops::max_pool2d, ops::avg_pool2d, ops::avg_pool3d,
       ops::_adaptive_avg_pool2d, ops::_adaptive_avg_pool3d, ops::reflection_pad1d,
       ops::reflection_pad2d, ops::reflection_pad3d, ops::convolution, ops::batch_norm,
-      ops::masked_fill_Scalar, ops::masked_fill__Scalar>("aten::" + op);
+      ops::masked_fill_Scalar, ops::masked_fill__Scalar, ops::silu, ops::silu_,
+      ops::hardswish, ops::hardswish_>("aten::" + op);
 }
 
 void set_everywhere(uint32_t bits) { everywhere = bits; }

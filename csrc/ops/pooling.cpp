@@ -1,4 +1,8 @@
 // The C++ twin of safe_ops/_ops/pooling.py.
+#include <ATen/ops/arange.h>
+#include <ATen/ops/where.h>
+
+#include "../torch_assumptions.h"
 #include "backward.h"
 
 namespace safe_ops {
@@ -34,20 +38,18 @@ struct MaxPoolBackward final : LinearBackward {
   Window window{};
   at::DimVector sizes;  // Of the input.
   int64_t bits = 8;
-  bool relu = false;
 
   std::vector<int64_t> settings() const override {
-    std::vector<int64_t> all{bits, relu};
+    std::vector<int64_t> all{bits};
     all.insert(all.end(), sizes.begin(), sizes.end());
     for (const auto& pair : window) all.insert(all.end(), pair.begin(), pair.end());
     return all;
   }
-  python::Producer blank() const override {
+  NodePointer blank() const override {
     const auto node = make_node<MaxPoolBackward>();
     node->window = window;
     node->sizes = sizes;
     node->bits = bits;
-    node->relu = relu;
     return node;
   }
 
@@ -55,24 +57,60 @@ struct MaxPoolBackward final : LinearBackward {
 
   at::Tensor pull(const at::Tensor& grad, const at::Tensor& packed,
                   const at::Tensor& dims) const override {
-    if (is_recording()) return {};
+    if (is_recording() && grad.requires_grad()) return {};
     RECORD_FUNCTION("safe_ops::max_unpool", c10::ArrayRef<const c10::IValue>{});
-    const at::AutoDispatchBelowADInplaceOrView below;
-    const Order order = read_order(dims, 4);
-    const at::Tensor places =
-        bits == 8 ? packed.contiguous() : new_bytes(grad.numel(), grad);
-    if (bits < 8) fold(places, bits, packed.contiguous(), true);
-    at::Tensor out =
-        allocate(sizes, dense_strides(sizes, order), grad, grad.scalar_type());
-    unpool(in_order(grad, order), places,
-           {window, planes_of(sizes, order), planes_of(grad.sizes(), order)}, out);
-    return out;
+    at::Tensor out;
+    {
+      const at::AutoDispatchBelowADInplaceOrView below;
+      const Order order = read_order(dims, 4);
+      out = allocate(sizes, dense_strides(sizes, order), grad, grad.scalar_type());
+      unpool(in_order(grad, order), places_of(grad, packed),
+             {window, planes_of(sizes, order), planes_of(grad.sizes(), order)}, out);
+    }
+    return anchored(out, anchors(), packed);
   }
 
-  at::Tensor pull_in_python(const at::Tensor& grad, const at::Tensor& packed,
-                            const at::Tensor& dims) const override {
-    return python::unpool(grad, packed, dims, window, {sizes[2], sizes[3]}, relu,
-                          anchored_tensors(packed));
+  at::Tensor pull_with_stock_ops(const at::Tensor& grad, const at::Tensor& packed,
+                                 const at::Tensor& dims) const override {
+    const Order order = (Unseen(), read_order(dims, 4));
+    const auto [index, is_inside] = winners(grad, packed, order);
+    const int64_t planes = index.size(0), channels = index.size(2);
+    const at::Tensor passed =
+        at::where(is_inside, grad.permute(order).reshape(index.sizes()), 0);
+    const at::Tensor sums = grad.new_zeros({planes, sizes[2] * sizes[3], channels})
+                                .scatter_add(1, index, passed);
+    if (order == kPlanar) return sums.view(sizes);
+    return sums.view(planes_of(sizes, order)).permute({0, 3, 1, 2});
+  }
+
+  at::Tensor places_of(const at::Tensor& grad, const at::Tensor& packed) const {
+    if (bits == 8) return packed.contiguous();
+    const at::Tensor places = new_bytes(grad.numel(), packed);
+    fold(places, bits, packed.contiguous(), true);
+    return places;
+  }
+
+  // For [planes, windows, channels], each winner's place in its plane, if it has one.
+  std::pair<at::Tensor, at::Tensor> winners(const at::Tensor& grad,
+                                            const at::Tensor& packed,
+                                            const Order& order) const {
+    const Unseen unseen;
+    const auto& [kernel, stride, padding, dilation] = window;
+    const at::Tensor place =
+        places_of(grad, packed).view(planes_of(grad.sizes(), order)).to(at::kLong);
+    const auto along = [&](int d, const at::Tensor& steps) {
+      const at::Tensor first =
+          at::arange(place.size(d + 1), place.options()).mul(stride[d]).sub(padding[d]);
+      return (d ? first.view({-1, 1}) : first.view({-1, 1, 1})).add(steps, dilation[d]);
+    };
+    const at::Tensor row = along(0, place.floor_divide(kernel[1])),
+                     column = along(1, place.remainder(kernel[1]));
+    const at::Tensor is_inside =
+        place.lt(kernel[0] * kernel[1])
+            .logical_and(row.clamp(0, sizes[2] - 1).eq(row))
+            .logical_and(column.clamp(0, sizes[3] - 1).eq(column));
+    return {column.add(row, sizes[3]).mul(is_inside).flatten(1, 2),
+            is_inside.flatten(1, 2)};
   }
 };
 
@@ -96,7 +134,6 @@ at::Tensor try_max_pool(const at::Tensor& input, const Window& window, bool ceil
   node->inputs_are_anchors = true;
   node->window = window;
   node->sizes = at::DimVector(x.sizes());
-  node->relu = relu;
   while (node->bits > 1 && window[0][0] * window[0][1] + relu <= 1 << node->bits / 2)
     node->bits /= 2;
 

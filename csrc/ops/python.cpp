@@ -1,10 +1,7 @@
-// The node's two borders with Python: the hot entry points, and the calls back.
+// The nodes' border with Python.
 #include "python.h"
 
-#include <torch/csrc/autograd/python_cpp_function.h>
 #include <torch/csrc/utils/python_strings.h>
-
-#include <typeindex>
 
 #include "../bindings.h"
 #include "../torch_assumptions.h"
@@ -20,29 +17,11 @@ TORCH_PYTHON_API py::object toPyObject(c10::IValue value);
 namespace safe_ops {
 namespace {
 
-struct Callbacks {
-  py::object spare_producer, slot_names, apply_mask, clear_filled, clear_winners,
-      unpool, norm_gradients, judge, patched;
-};
-Callbacks& callbacks = *new Callbacks;  // Never destroyed: Python may be gone at exit.
+// Never destroyed: Python may be gone at exit.
+py::object &judge_overwrite = *new py::object, &run_patched = *new py::object;
 
-enum class Saves { kNothing, kSomething, kItsResult };
-
-// What nodes of this type save. Only Python can tell, so ask it once.
-Saves saves_of(const python::Producer& node) {
-  thread_local std::unordered_map<const std::type_info*, Saves> known;
-  const torch::autograd::Node& object = *node;
-  const auto found = known.find(&typeid(object));
-  if (found != known.end()) return found->second;
-  const py::gil_scoped_acquire gil;
-  const auto wrapped =
-      py::reinterpret_steal<py::object>(torch::autograd::functionToPyObject(node));
-  if (!wrapped) throw py::error_already_set();
-  const auto slots =
-      callbacks.slot_names(py::type::of(wrapped)).cast<std::set<std::string>>();
-  return known[&typeid(object)] = slots.contains("result") ? Saves::kItsResult
-                                  : slots.empty()          ? Saves::kNothing
-                                                           : Saves::kSomething;
+py::object object_of(const c10::SafePyObject& held) {
+  return py::reinterpret_borrow<py::object>(held.ptr(&held.pyinterpreter()));
 }
 
 bool read_number(PyObject* object, double& value) {
@@ -140,7 +119,7 @@ PyObject* max_pool(PyObject*, PyObject* const* args, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-// serves(x) and serves_norm(x): True, or None.
+// serves(x), serves_norm(x) and may_be_saved(x): True, or None.
 template <bool (*kIsServed)(const at::Tensor&)>
 PyObject* serves(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
@@ -152,10 +131,10 @@ PyObject* serves(PyObject*, PyObject* const* args, Py_ssize_t count) {
 }
 
 // batch_norm(x, mean, var, weight, bias, training, momentum, eps, activation, slope,
-// residual, inplace)
+// residual, inplace, layer)
 PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 12, "batch_norm() takes twelve arguments");
+  TORCH_CHECK_TYPE(count == 13, "batch_norm() takes thirteen arguments");
   NormInputs in;
   double momentum = 0, eps = 0, slope = 0;
   if (!read_optional(args[0], in.x) || !in.x.defined() ||
@@ -167,78 +146,15 @@ PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
     Py_RETURN_NONE;
   const std::string_view activation =
       args[8] == Py_None ? "none" : THPUtils_unpackStringView(args[8]);
+  const auto layer = py::handle(args[12]).cast<std::shared_ptr<NormLayer>>();
   return without_gil([&] {
     return try_batch_norm(in, args[5] == Py_True, momentum, eps, activation, slope,
-                          args[11] == Py_True);
+                          args[11] == Py_True, layer);
   });
   END_HANDLE_TH_ERRORS
 }
 
-template <class... Args>
-at::Tensor call_back(const py::object& function, const Args&... args) {
-  at::Tensor tensor;
-  with_python([&] {
-    const py::object result = function(args...);
-    if (!result.is_none()) tensor = result.cast<at::Tensor>();
-  });
-  return tensor;
-}
-
 }  // namespace
-
-python::Producer python::spare_producer(const at::Tensor& x) {
-  const auto& producer = x.is_view() ? x._base().grad_fn() : x.grad_fn();
-  if (!producer) return nullptr;
-  // A saved output is one more tensor on the storage, unless hooks hold it elsewhere.
-  // A guard then has a weak reference.
-  const int known = 1 + x.is_view();
-  const bool is_shared =
-      int(x.storage().use_count()) > known || is_weakly_held(x.storage());
-  const Saves saves = saves_of(producer);
-  if (saves == Saves::kNothing || (saves == Saves::kSomething && !is_shared))
-    return nullptr;
-  const Producer kept = producer;
-  call_back(callbacks.spare_producer, x);
-  return kept;
-}
-
-at::Tensor python::apply_mask(const at::Tensor& grad, const at::Tensor& mask,
-                              const at::Tensor& order, const Call& call,
-                              const std::vector<at::Tensor>& anchored_to) {
-  return call_back(callbacks.apply_mask, grad, mask, order,
-                   traits_of(call.formula).name, call.a, anchored_to);
-}
-
-at::Tensor python::clear_filled(const at::Tensor& grad, const at::Tensor& packed,
-                                at::IntArrayRef shape) {
-  return call_back(callbacks.clear_filled, grad, packed, shape.vec());
-}
-
-at::Tensor python::clear_winners(const at::Tensor& grad, const at::Tensor& index,
-                                 int64_t dim) {
-  return call_back(callbacks.clear_winners, grad, index, dim);
-}
-
-at::Tensor python::unpool(const at::Tensor& grad, const at::Tensor& packed,
-                          const at::Tensor& order, const Window& window,
-                          std::array<int64_t, 2> size, bool relu,
-                          const std::vector<at::Tensor>& anchored_to) {
-  return call_back(callbacks.unpool, grad, packed, order, window, size, relu,
-                   anchored_to);
-}
-
-std::vector<at::Tensor> python::norm_gradients(const std::vector<at::Tensor>& tensors,
-                                               const std::vector<at::Tensor>& edges,
-                                               const NormCall& call) {
-  std::vector<at::Tensor> results;
-  with_python([&] {
-    for (const py::handle result :
-         callbacks.norm_gradients(*py::cast(tensors), edges, name_of(call.act),
-                                  call.slope, call.source == Source::kBatch, call.eps))
-      results.push_back(result.is_none() ? at::Tensor() : result.cast<at::Tensor>());
-  });
-  return results;
-}
 
 at::Tensor python::patched(const char* op, c10::DispatchKeySet keys,
                            std::vector<c10::IValue> arguments) {
@@ -247,7 +163,7 @@ at::Tensor python::patched(const char* op, c10::DispatchKeySet keys,
     py::list objects;
     for (c10::IValue& argument : arguments)
       objects.append(torch::jit::toPyObject(std::move(argument)));
-    out = callbacks.patched(op, keys.raw_repr(), *objects).cast<at::Tensor>();
+    out = run_patched(op, keys.raw_repr(), *objects).cast<at::Tensor>();
   });
   return out;
 }
@@ -255,11 +171,9 @@ at::Tensor python::patched(const char* op, c10::DispatchKeySet keys,
 void python::judge(const torch::autograd::SavedVariable& kept, bool may_be_hooked,
                    const readers::Overwrite& o) {
   with_python([&] {
-    py::object unpack = py::none();
-    if (const auto hooked = kept.retrieve_unpack_hook_data())
-      unpack = py::reinterpret_borrow<py::object>(
-          hooked->first.ptr(&hooked->first.pyinterpreter()));
-    callbacks.judge(unpack, may_be_hooked, o.storage, o.memory, o.version, o.made,
+    const auto hooked = kept.retrieve_unpack_hook_data();
+    const py::object unpack = hooked ? object_of(hooked->first) : py::none();
+    judge_overwrite(unpack, may_be_hooked, o.storage, o.memory, o.version, o.made,
                     o.later, o.earlier, o.earlier_at);
   });
 }
@@ -275,6 +189,7 @@ void bind_autograd(py::module_& module) {
                                   fast("batch_norm", batch_norm),
                                   fast("serves", serves<is_served>),
                                   fast("serves_norm", serves<is_norm_served>),
+                                  fast("may_be_saved", serves<may_be_saved>),
                                   {}};
   if (PyModule_AddFunctions(module.ptr(), methods)) throw py::error_already_set();
   module.def("set_write_listener", [](uintptr_t address) {
@@ -290,26 +205,26 @@ void bind_autograd(py::module_& module) {
     serve_norms(c10::Device(device), served);
   });
   define_norm_operators();
-  module.def("set_node_callbacks",
-             [](py::object spare_producer, py::object slot_names, py::object apply_mask,
-                py::object clear_filled, py::object clear_winners, py::object unpool,
-                py::object norm_gradients) {
-               callbacks.norm_gradients = std::move(norm_gradients);
-               callbacks.slot_names = std::move(slot_names);
-               callbacks.spare_producer = std::move(spare_producer);
-               callbacks.apply_mask = std::move(apply_mask);
-               callbacks.clear_filled = std::move(clear_filled);
-               callbacks.clear_winners = std::move(clear_winners);
-               callbacks.unpool = std::move(unpool);
-             });
+  py::class_<NormLayer, std::shared_ptr<NormLayer>>(module, "NormLayer",
+                                                    py::module_local())
+      .def(py::init<>())
+      .def_property_readonly("ran", [](const NormLayer& l) { return l.ran.load(); })
+      .def_property_readonly("activated",
+                             [](const NormLayer& l) { return l.activated.load(); });
   module.def("connect_readers",
-             [](py::object judge) { callbacks.judge = std::move(judge); });
+             [](py::object judge) { judge_overwrite = std::move(judge); });
   module.def("note_reader", readers::note);
-  module.def("describe_stock", describe_stock);
-  module.def("install_patch", [](const std::string& op, py::object patched) {
-    callbacks.patched = std::move(patched);
-    return patch::install(op);
+  module.def("note_kept", readers::note_kept);
+  // Python is shown these from torch 2.10.
+  module.def("hooks_of_slot", [](const torch::autograd::SavedVariable& slot) {
+    const auto hooked = slot.retrieve_unpack_hook_data();
+    using Pair = std::pair<py::object, py::object>;
+    return hooked ? Pair(object_of(hooked->first), object_of(hooked->second))
+                  : Pair(py::none(), py::none());
   });
+  module.def("describe_stock", describe_stock);
+  module.def("connect_patch", [](py::object run) { run_patched = std::move(run); });
+  module.def("install_patch", patch::install);
   module.def("patch_everywhere", patch::set_everywhere);
   module.def("patch_this_thread", patch::set_on_this_thread);
 }

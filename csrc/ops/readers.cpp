@@ -15,6 +15,7 @@ std::mutex& list_mutex = []() -> std::mutex& {
   return *new std::mutex;
 }();
 Watch* unread = nullptr;
+std::atomic<bool> is_any_kept{false};
 // The latest reader on this thread, and the sequence number of the node after it.
 thread_local std::pair<int, uint64_t> latest;
 
@@ -30,6 +31,8 @@ void note(int reader) {
     watch->unlink();
   }
 }
+
+void note_kept() { is_any_kept = true; }
 
 void Watch::unlink() {
   if (!link_) return;
@@ -65,6 +68,8 @@ void Watch::check(const torch::autograd::Node& node,
     std::unique_lock lock(list_mutex);
     const int later = version == entry.version_at_reader ? 0 : later_;
     lock.unlock();
+    const bool may_be_hooked = !node.pre_hooks().empty() || !node.post_hooks().empty();
+    if (!(later || entry.earlier || may_be_hooked || is_any_kept)) continue;
     Overwrite overwrite{int64_t(entry.storage._unsafe_get_target()),
                         std::nullopt,
                         version,
@@ -73,8 +78,7 @@ void Watch::check(const torch::autograd::Node& node,
                         entry.earlier,
                         entry.earlier_at};
     if (auto alive = entry.storage.lock()) overwrite.memory.emplace(std::move(alive));
-    python::judge(kept, !node.pre_hooks().empty() || !node.post_hooks().empty(),
-                  overwrite);
+    python::judge(kept, may_be_hooked, overwrite);
   }
 }
 

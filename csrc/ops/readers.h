@@ -9,6 +9,8 @@ namespace safe_ops::readers {
 
 // A reader of this kind has appeared. Python numbers the kinds, from 1.
 void note(int reader);
+// Some Function's ctx has kept a tensor, which only Python can look for.
+void note_kept();
 
 // The fields of Overwrite in readers.py.
 struct Overwrite {

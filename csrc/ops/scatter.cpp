@@ -39,7 +39,7 @@ struct ScatterBackward final : LinearBackward {
   bool hard = false;
 
   std::vector<int64_t> settings() const override { return {dim, hard}; }
-  python::Producer blank() const override {
+  NodePointer blank() const override {
     const auto node = make_node<ScatterBackward>();
     node->dim = dim;
     node->hard = hard;
@@ -60,9 +60,10 @@ struct ScatterBackward final : LinearBackward {
     return out;
   }
 
-  at::Tensor pull_in_python(const at::Tensor& grad, const at::Tensor& index,
-                            const at::Tensor&) const override {
-    return hard ? grad : python::clear_winners(grad, index, dim);
+  at::Tensor pull_with_stock_ops(const at::Tensor& grad, const at::Tensor& index,
+                                 const at::Tensor&) const override {
+    if (hard) return grad;
+    return grad.scatter(dim, for_each_line(index.to(at::kLong), grad, dim), 0);
   }
 };
 
@@ -122,9 +123,7 @@ at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& given
 
   decltype(make_node<ScatterBackward>()) node;
   if (record) {
-    python::Producer producer = inplace ? python::spare_producer(x) : nullptr;
     node = make_node<ScatterBackward>();
-    node->producer = std::move(producer);
     node->set_next_edges(autograd::collect_next_edges(x));
     node->dim = dim;
     node->hard = hard;

@@ -144,33 +144,22 @@ void record_dropout(const Stack& stack, c10::function_ref<void()> run) {
 }  // namespace
 
 std::shared_ptr<const CheapOp> CheapOp::find(const c10::OperatorHandle& op,
-                                             const std::set<std::string>& named) {
-  c10::OperatorName name = op.operator_name();
+                                             const Replays& replays) {
+  const std::string name = c10::toString(op.operator_name());
   const auto made = [&](Kind kind, const c10::OperatorHandle& functional) {
     return std::make_shared<const CheapOp>(CheapOp{kind, op, functional});
   };
-  if (!name.name.starts_with("aten::")) return nullptr;
-  if (name.name == "aten::copy_")
-    return name.overload_name.empty() ? made(Kind::kCast, op) : nullptr;
-  if (name.name == "aten::native_dropout")
-    return name.overload_name.empty() ? made(Kind::kDropout, op) : nullptr;
-  if (name.name.ends_with("_") && !name.name.ends_with("__")) name.name.pop_back();
-  const auto functional = c10::Dispatcher::singleton().findSchema(name);
-  if (!functional ||
-      !(functional->hasTag(at::Tag::pointwise) || named.contains(name.name)) ||
-      functional->hasTag(at::Tag::nondeterministic_seeded))
-    return nullptr;
-  const c10::FunctionSchema& schema = functional->schema();
-  if (schema.is_mutable() || schema.returns().empty() ||
-      schema.returns()[0].alias_info() ||
-      schema.returns()[0].type() != c10::TensorType::get() ||
-      !std::ranges::equal(schema.arguments(), op.schema().arguments(), {},
-                          &c10::Argument::name, &c10::Argument::name))
-    return nullptr;
-  return made(name.name.ends_with("_batch_norm") ? Kind::kBatchNorm
-              : name.name == "aten::clone"       ? Kind::kClone
-                                                 : Kind::kPlain,
-              *functional);
+  // These two are recorded by what they leave behind, and are not run again.
+  if (name == "aten::copy_") return made(Kind::kCast, op);
+  if (name == "aten::native_dropout") return made(Kind::kDropout, op);
+  const auto found = replays.find(name);
+  if (found == replays.end()) return nullptr;
+  const std::string pure = found->second.substr(0, found->second.find('.'));
+  return made(pure.ends_with("_batch_norm") ? Kind::kBatchNorm
+              : pure == "aten::clone"       ? Kind::kClone
+                                            : Kind::kPlain,
+              c10::Dispatcher::singleton().findSchemaOrThrow(
+                  pure.c_str(), op.operator_name().overload_name.c_str()));
 }
 
 void CheapOp::record(Stack& stack, c10::function_ref<void()> run) const {

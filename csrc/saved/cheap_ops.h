@@ -3,16 +3,18 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <set>
+#include <map>
 
 namespace safe_ops::saved {
 
+// The name of each op that safe_ops/_saved/cheap_ops.py allows, and of its replay.
+using Replays = std::map<std::string, std::string>;
+
 class CheapOp {
  public:
-  // Null unless it is pointwise or is named, and draws no random numbers. Dropout may,
-  // since it returns its mask.
+  // Null if the op is not cheap.
   static std::shared_ptr<const CheapOp> find(const c10::OperatorHandle& op,
-                                             const std::set<std::string>& named);
+                                             const Replays& replays);
   // Calls run, which runs the op on the stack, and records the recipe of its result.
   void record(torch::jit::Stack& stack, c10::function_ref<void()> run) const;
 

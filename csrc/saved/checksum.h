@@ -3,10 +3,7 @@
 
 #include <ATen/ops/_assert_async.h>
 
-#include <array>
-#include <bit>
-#include <cstring>
-
+#include "../hash.h"
 #include "memory.h"
 
 namespace safe_ops::saved {
@@ -42,29 +39,6 @@ class Checksum {
   }
 
  private:
-  // The lanes are independent, so that this runs at the speed of memory.
-  using Lanes = std::array<uint64_t, 8>;
-
-  static uint64_t mixed(uint64_t state, uint64_t word) {
-    return std::rotl((state ^ word) * 0x9e3779b97f4a7c15, 29);
-  }
-
-  static uint64_t hash(const char* bytes, int64_t count) {
-    Lanes lanes{}, words;
-    const auto add = [&](const char* block, size_t size) {
-      std::memcpy(words.data(), block, size);
-#pragma GCC unroll 8
-      for (size_t i = 0; i < lanes.size(); ++i) lanes[i] = mixed(lanes[i], words[i]);
-    };
-    constexpr int64_t kBlock = sizeof(Lanes);
-    for (; count >= kBlock; count -= kBlock, bytes += kBlock) add(bytes, kBlock);
-    words = {};
-    add(bytes, count);
-    uint64_t all = 0;
-    for (const uint64_t lane : lanes) all = mixed(all, lane);
-    return all;
-  }
-
   Span span_;
   uint64_t on_host_ = 0;
   at::Tensor on_device_;

@@ -12,9 +12,6 @@
 namespace safe_ops::saved {
 namespace {
 
-// A longer chain of ops would cost too much to replay, so it is not remembered.
-constexpr int kMostDepth = 24;
-
 auto& known = *new WeakMap<c10::StorageImpl, std::shared_ptr<Contents>>;
 int64_t blocks_anywhere = 0;
 thread_local int blocks = 0;
@@ -156,7 +153,8 @@ void contents::record(at::TensorList inputs, c10::function_ref<Made(bool)> run) 
     result->is_foreign = is_in_place && recipe->operands[0].contents->is_foreign;
     result->is_exposed = is_in_place && recipe->operands[0].contents->is_exposed;
   }
-  if (!result || depth >= kMostDepth || !made.out.is_non_overlapping_and_dense() ||
+  if (!result || depth >= limits.most_depth ||
+      !made.out.is_non_overlapping_and_dense() ||
       int64_t(made.out.nbytes()) != result->bytes)
     return;
   recipe->replay = std::move(made.replay);

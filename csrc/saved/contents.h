@@ -13,6 +13,12 @@
 
 namespace safe_ops::saved {
 
+// Limits in safe_ops/_saved/cheap_ops.py, which gives the values and the reasons.
+struct Limits {
+  int64_t most_moved, most_steps, most_depth, most_parts, small;
+};
+inline Limits limits;
+
 struct Contents;
 
 struct Operand {

@@ -10,9 +10,6 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-// safe_ops/_saved/plain/dropped.py has the same rules, and gives the reasons.
-constexpr int64_t kMostMoved = 12, kSmall = 16, kMostSteps = 64, kMostParts = 8;
-
 // What a tensor is to be rebuilt from, and through.
 struct Plan {
   std::vector<Contents*> sources, steps;
@@ -28,8 +25,8 @@ class Planner {
     // Memory may be reused in the order of the stream that it was made on, and no
     // other.
     if (!contents.recipe || contents.recipe->stream != stream_ ||
-        ++tried_ > kMostSteps ||
-        (plan.moved += contents.recipe->moved) > kMostMoved * bytes_)
+        ++tried_ > limits.most_steps ||
+        (plan.moved += contents.recipe->moved) > limits.most_moved * bytes_)
       return false;
     plan.steps.push_back(&contents);
     return std::ranges::all_of(contents.recipe->operands, [&](const Operand& operand) {
@@ -44,7 +41,7 @@ class Planner {
     if (!seen_.insert(&contents).second) return true;
     const bool is_alive =
         contents.storage() && (!contents.is_foreign || contents.is_saved);
-    const bool is_free = contents.is_kept || contents.bytes * kSmall <= bytes_;
+    const bool is_free = contents.is_kept || contents.bytes * limits.small <= bytes_;
     if (contents.held.expired() && !(is_alive && is_free)) {
       const size_t sources = plan.sources.size(), steps = plan.steps.size();
       const int64_t moved = plan.moved, added = plan.added;
@@ -189,7 +186,7 @@ std::shared_ptr<Dropped> Dropped::make(const at::Tensor& t, bool is_held) {
   Planner planner(contents->bytes, contents::stream_of(t));
   Plan& plan = planner.plan;
   const bool can = !contents->is_kept &&
-                   Region::of(t).bytes * kMostParts >= contents->bytes &&
+                   Region::of(t).bytes * limits.most_parts >= contents->bytes &&
                    contents->held.expired() && planner.through_recipe(*contents);
   const bool is_join = can && contents->recipe->operands.size() > 1 &&
                        contents->recipe->moved <= 2 * contents->bytes;
@@ -261,10 +258,10 @@ Dropped::~Dropped() {
 }
 
 void Dropped::check() const {
-  if (!is_spared_) check_.enforce();
+  if (!may_be_overwritten_) check_.enforce();
 }
 
-void Dropped::spare() { is_spared_ |= check_.holds(); }
+void Dropped::allow_overwrite() { may_be_overwritten_ |= check_.holds(); }
 
 at::Tensor Dropped::unpack() {
   const Unobserved unobserved;

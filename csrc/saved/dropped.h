@@ -28,7 +28,7 @@ class Dropped {
   // Keeps stock's check. A reader that has none of its own may be relying on it.
   void check() const;
   // One of our in-place ops is about to overwrite it, and may.
-  void spare();
+  void allow_overwrite();
   // The identity and the size of each storage that it keeps.
   std::vector<std::pair<int64_t, int64_t>> storages() const;
 
@@ -43,7 +43,7 @@ class Dropped {
   const Region region_;
   const VersionCheck check_;
   Checksum checksum_;  // If it is its own source.
-  bool is_spared_ = false;
+  bool may_be_overwritten_ = false;
   std::vector<std::shared_ptr<Record>> sources_;
   int unpacked_in_ = -1;
 };

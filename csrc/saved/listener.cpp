@@ -343,12 +343,12 @@ void hear_rebinding() {
   }();
 }
 
-void hear_cheap_ops(const std::set<std::string>& named) {
+void hear_cheap_ops(const Replays& replays) {
   catch_up();
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findSchema(name);
-    auto cheap = op ? CheapOp::find(*op, named) : nullptr;
+    auto cheap = op ? CheapOp::find(*op, replays) : nullptr;
     if (!cheap) continue;
     if (!op->hasKernelForDispatchKey(DispatchKey::BackendSelect))
       listen_to(name, roles_of(op->schema()));

@@ -3,7 +3,7 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <set>
+#include <map>
 
 #include "record.h"
 
@@ -18,7 +18,7 @@ void hear_rebinding();
 
 // Also puts it on the pointwise ops and on those named, so that their recipes are
 // recorded.
-void hear_cheap_ops(const std::set<std::string>& named);
+void hear_cheap_ops(const std::map<std::string, std::string>& replays);
 // Whether this thread is inside an op that is being listened to.
 bool is_inside_an_op();
 

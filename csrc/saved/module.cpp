@@ -1,4 +1,4 @@
-// The records as Python sees them, and the hooks that spare protect() a Python call.
+// The records as Python sees them, and the hooks that save protect() a Python call.
 #include <torch/csrc/autograd/python_cpp_function.h>
 
 #include "../bindings.h"
@@ -27,7 +27,7 @@ bool is_parameter_object(const at::Tensor& t) {
 
 Held hold(const at::Tensor& t, const std::shared_ptr<CopyLog>& copies,
           Purpose purpose) {
-  if (purpose == Purpose::kWitness ? t.is_inference() : !Record::can_watch(t))
+  if (purpose == Purpose::kTrackWrites ? t.is_inference() : !Record::can_watch(t))
     return nullptr;
   auto record = std::make_shared<Record>(t, copies, purpose);
   // A frozen parameter requires no gradient, and shows only by its class.
@@ -35,7 +35,7 @@ Held hold(const at::Tensor& t, const std::shared_ptr<CopyLog>& copies,
     record->is_parameter = is_parameter_object(t);
   record->start_watching();
   if (purpose ==
-      Purpose::kWitness) {  // A write to it may go unheard, and yet be cured.
+      Purpose::kTrackWrites) {  // A write to it may go unheard, and yet be cured.
     const Lock lock;
     stale_reads::start_checking();
   }
@@ -71,8 +71,8 @@ PyObject* unpack(PyObject* self, PyObject* packed) {
   END_HANDLE_TH_ERRORS
 }
 
-py::tuple quick_hooks(std::shared_ptr<CopyLog> copies, py::object slow_pack,
-                      py::object slow_unpack) {
+py::tuple fast_hooks(std::shared_ptr<CopyLog> copies, py::object slow_pack,
+                     py::object slow_unpack) {
   static PyMethodDef methods[] = {{"pack", pack, METH_O}, {"unpack", unpack, METH_O}};
   const py::capsule held(new auto(std::move(copies)), [](void* pointer) {
     delete static_cast<std::shared_ptr<CopyLog>*>(pointer);
@@ -180,9 +180,9 @@ PYBIND11_MODULE(safe_ops_saved, module) {
                          bool keeps) {
     return hold(t, copies, keeps ? Purpose::kKeep : Purpose::kObserve);
   });
-  module.def("witness",
+  module.def("track_writes",
              [](const at::Tensor& t, const std::shared_ptr<CopyLog>& copies) {
-               return hold(t, copies, Purpose::kWitness);
+               return hold(t, copies, Purpose::kTrackWrites);
              });
   module.def("announce_and_bump", [](const at::Tensor& t) {
     listener::around_write(t, false, [&] {
@@ -195,7 +195,7 @@ PYBIND11_MODULE(safe_ops_saved, module) {
     const at::DisableRecordFunctionGuard unobserved;
     return function(*arguments);
   });
-  module.def("quick_hooks", quick_hooks);
+  module.def("fast_hooks", fast_hooks);
   module.def("begin_unpacking", stale_reads::begin_unpacking);
   module.def("end_unpacking", stale_reads::end_unpacking);
 
@@ -225,6 +225,10 @@ PYBIND11_MODULE(safe_ops_saved, module) {
            })
       .def("copy", &Record::copy)
       .def("is_shared", [](const Record&) { return false; })
+      .def("was_rebound", [](const Record&) { return false; })
+      .def("is_exempt", [](const Record&, py::handle) { return false; })
+      .def("count_copy", [](const Record&, py::handle) {})
+      .def_property_readonly("saved_site", [](const Record&) { return -1; })
       .def("keep_alive", &Record::keep_alive)
       .def("culprit", &Record::culprit)
       .def("version_moved", &Record::version_moved)

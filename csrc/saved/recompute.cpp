@@ -43,13 +43,13 @@ void bind_recompute(py::module_& module) {
                  kept.storage() != 0,
                  {kept.storage(), kept.storage() ? kept.tensor.storage().nbytes() : 0});
            })
-      .def("spare",
+      .def("allow_overwrite",
            [](Checked& kept) { kept = Checked(kept.unpack().detach().clone()); });
   py::class_<Dropped, std::shared_ptr<Dropped>>(module, "Dropped", py::module_local())
       .def("storages", &Dropped::storages)
       .def("take", torch::wrap_pybind_function_no_gil(
                        [](Dropped& held, bool is_last) { return held.take(is_last); }))
-      .def("spare", &Dropped::spare);
+      .def("allow_overwrite", &Dropped::allow_overwrite);
   module.def("hold", Dropped::hold);
   module.def("learn_slices", [](py::handle whole, py::handle slice) {
     const c10::Storage part = torch::createStorage(slice.ptr());
@@ -79,7 +79,17 @@ void bind_recompute(py::module_& module) {
         }
         return py::cast(std::move(t));
       }));
-  module.def("hear_cheap_ops", listener::hear_cheap_ops);
+  module.def("operator_names", [] {
+    std::vector<std::string> names;
+    for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames())
+      if (name.name.starts_with("aten::")) names.push_back(c10::toString(name));
+    return names;
+  });
+  module.def("hear_cheap_ops", [](const std::map<std::string, std::string>& replays,
+                                  const std::array<int64_t, 5>& given) {
+    limits = {given[0], given[1], given[2], given[3], given[4]};
+    listener::hear_cheap_ops(replays);
+  });
   module.def("start_recording", contents::start);
   module.def("stop_recording", contents::stop);
   module.attr("record") = uintptr_t(&contents::record);

@@ -25,10 +25,10 @@ struct CopyLog {
 };
 
 enum class Purpose {
-  kKeep,     // It keeps the storage alive, and its values from being lost.
-  kObserve,  // Other hooks keep the values, so it lets the storage die.
-  kWitness,  // A copy has been made elsewhere, and it only learns who writes.
-  kSource,   // As kKeep, for recompute(). No guard is to judge a backward for its sake.
+  kKeep,         // It keeps the storage alive, and its values from being lost.
+  kObserve,      // Other hooks keep the values, so it lets the storage die.
+  kTrackWrites,  // A copy has been made elsewhere, and it only learns who writes.
+  kSource,  // As kKeep, for recompute(). No guard is to judge a backward for its sake.
 };
 
 // Why the saved values can no longer be had.

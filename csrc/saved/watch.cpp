@@ -107,7 +107,7 @@ void Watch::add(Record& record) {
   record.since_ = watch.tail_;
   watch.saved_at_ = now();
   watch.is_careful_ |= record.copies_->is_careful;
-  if (record.purpose_ == Purpose::kWitness) return;
+  if (record.purpose_ == Purpose::kTrackWrites) return;
   c10::StorageImpl* storage = watch.storage();
   if (watch.records_.empty()) {
     watch.allocator_ = Allocator::around(storage->allocator(), &watch);

@@ -10,7 +10,8 @@ from typing import Any
 from .. import _torch as internals
 
 # Python may be shown only so many nodes: see internals.running_node().
-MOST_NODES = 10_000
+MOST_NODES = 10_000  # In one walk.
+MOST_SHOWN = 2000  # In one forward or backward, as they are made or run.
 
 
 def leaf_of(node: Any) -> Any:

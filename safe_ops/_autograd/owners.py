@@ -13,7 +13,7 @@ class Owner(Protocol):
     def checks_readers(self, overwrite: Any) -> bool:
         """Have a guard judge a ``readers.Overwrite``. Say whether there is one."""
 
-    def spare(self, packed: Any) -> bool:
+    def allow_overwrite(self, packed: Any) -> bool:
         """One of our in-place ops is about to overwrite this saved tensor. Say whether it may."""
 
 

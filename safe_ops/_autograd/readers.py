@@ -105,6 +105,8 @@ def note_kept(ctx: Any, tensors: list[Tensor], inputs: tuple[Tensor, ...]) -> No
     by_storage = {storage_of(t): t for t in tensors}
     # An alias from .data has a version of its own, so that of the input is the one to note.
     by_storage |= {s: t for t in inputs if (s := storage_of(t)) in by_storage}
+    if extension := native.loaded():
+        extension.note_kept()
     ctx.safe_ops_kept = [
         _Kept(s, internals.version_of(t) + (s in dirty)) for s, t in by_storage.items()
     ]

@@ -1,1 +1,1 @@
-"""How a norm that ``fuse()`` has marked finds the activation after it, and runs with it."""
+"""How the norms that ``fuse()`` has marked run, and find their activations."""

@@ -13,10 +13,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch as internals
 from .._autograd.tensors import storage_of, tensors_in
-from .._saved import engines, exemptions, records, sites
+from .._saved import engines, records, sites
 from .._saved.blocks import FunctionT
 from .._saved.engine import Engine
-from .._saved.snapshots import Snapshot
 from .._torch import hooks
 from .._torch.probes import Trial
 from . import advice, errors, functions, needs, observation, protecting
@@ -26,7 +25,7 @@ from .explain import calls, node_lines, shared_gradients, stock_errors
 from .explain.checkpoint_runs import CheckpointRun
 from .explain.faults import Faults
 from .explain.saved_tensors import SavedTensor
-from .guard import Guard, Offer, Policy
+from .guard import Guard, Policy, Unpacked
 from .protecting import Protection
 
 _BANNED = "a tensor is a view and is being modified inplace, which stock PyTorch forbids."
@@ -84,12 +83,12 @@ class _Diagnosis(Policy):
 
     # Saved tensors
 
-    def spare(self, packed: Any, has_foreign: bool) -> bool:
+    def allow_overwrite(self, packed: Any, has_foreign: bool) -> bool:
         saved = packed[0] if has_foreign else packed
-        if not saved.is_spared and self._is_at_fault(saved, saved.record.copy(), None):
+        if not saved.may_be_overwritten and self._is_at_fault(saved, saved.record.copy(), None):
             self.report(saved.error())
-        saved.is_spared = True
-        return super().spare(packed, has_foreign)
+        saved.may_be_overwritten = True
+        return super().allow_overwrite(packed, has_foreign)
 
     @internals.never_compiled
     def pack(self, tensor: Tensor, keeps: bool = True) -> SavedTensor:
@@ -98,39 +97,40 @@ class _Diagnosis(Policy):
         node_lines.note(self.engine.now, saved.saved_site)
         return saved
 
-    def _is_at_fault(self, saved: SavedTensor, copy: Tensor | None, offer: Offer | None) -> bool:
+    def _is_at_fault(
+        self, saved: SavedTensor, copy: Tensor | None, unpacked: Unpacked | None
+    ) -> bool:
         record = saved.record
-        if saved.is_spared:
+        if saved.may_be_overwritten:
             return record.loss() is not None
-        if offer and offer.is_own_copy(record):
+        if unpacked and unpacked.is_own_copy(record):
             return False
         is_written = records.differs(record, copy, record.live()) or record.version_moved()
-        if offer is None:
+        if unpacked is None:
             return is_written or record.loss() is not None or saved.was_rebound(copy)
         # They may have kept or recomputed the right values.
-        is_moved = is_written or (isinstance(record, Snapshot) and record.was_rebound())
+        is_moved = is_written or record.was_rebound()
         return record.loss() is not None or (
-            is_moved and records.differs(record, copy, offer.tensor)
+            is_moved and records.differs(record, copy, unpacked.tensor)
         )
 
     @internals.never_compiled
-    def unpack(self, saved: SavedTensor, offer: Offer | None = None) -> Tensor:
+    def unpack(self, saved: SavedTensor, unpacked: Unpacked | None = None) -> Tensor:
         with internals.without_torch_function():
-            return self._unpack(saved, offer)
+            return self._unpack(saved, unpacked)
 
-    def _unpack(self, saved: SavedTensor, offer: Offer | None) -> Tensor:
+    def _unpack(self, saved: SavedTensor, unpacked: Unpacked | None) -> Tensor:
         record = saved.record
-        Snapshot.nodes_seen = 0
         if saved.first_backward is None and internals.running_backward() >= 0:
             saved.first_backward = internals.running_backward()
         copy = None if record.is_unread else record.copy()
-        if not record.is_unread and self._is_at_fault(saved, copy, offer):
-            if not (isinstance(record, Snapshot) and exemptions.is_exempt(record, lambda: True)):
-                self.report(saved.error(is_recomputed=bool(offer and offer.is_recomputed)))
-                return self._protection.unpack(record, offer)
-        elif saved.is_spared and copy is not None:
+        if not record.is_unread and self._is_at_fault(saved, copy, unpacked):
+            if not record.is_exempt(lambda: True):
+                self.report(saved.error(is_recomputed=bool(unpacked and unpacked.is_recomputed)))
+                return self._protection.unpack(record, unpacked)
+        elif saved.may_be_overwritten and copy is not None:
             return records.restored(record, copy)
-        return offer.tensor if offer else record.live()
+        return unpacked.tensor if unpacked else record.live()
 
     # Calls
 

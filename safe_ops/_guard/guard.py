@@ -26,7 +26,7 @@ from .cured import Cure, history_of
 _NOTHING = contextlib.nullcontext()
 
 
-class Offer(NamedTuple):
+class Unpacked(NamedTuple):
     """What foreign hooks have unpacked."""
 
     tensor: Tensor
@@ -60,13 +60,13 @@ class Policy(abc.ABC):
         """A record, or something that keeps one alive in the same way."""
 
     @abc.abstractmethod
-    def unpack(self, packed: Any, offer: Offer | None = None) -> Tensor:
+    def unpack(self, packed: Any, unpacked: Unpacked | None = None) -> Tensor:
         """The tensor for backward, or an error."""
 
     def hooks(self) -> Hooks:
         return self.pack, self.engine.unobserved(self.unpack)
 
-    def quickened(self, pack: Any, unpack: Any) -> Hooks:
+    def with_fast_path(self, pack: Any, unpack: Any) -> Hooks:
         return pack, unpack
 
     def hooks_over(self, foreign: Hooks) -> tuple[Hooks, Callable[[], None]]:
@@ -91,13 +91,13 @@ class Policy(abc.ABC):
             with active.recomputing(self), rerun():
                 tensor, judge_recomputation = block.unpack(foreign[1], theirs)
             has_moved = kept is not None and _place(kept) != _place(ours.live())
-            tensor = check(ours, None if has_moved else Offer(tensor, block.has_recomputed))
+            tensor = check(ours, None if has_moved else Unpacked(tensor, block.has_recomputed))
             judge_recomputation()
             return tensor
 
         return (internals.never_compiled(pack), internals.never_compiled(unpack)), end
 
-    def spare(self, packed: Any, has_foreign: bool) -> bool:
+    def allow_overwrite(self, packed: Any, has_foreign: bool) -> bool:
         # What is saved in a recomputation stands for a forward that may have had no guard.
         is_forward = internals.running_backward() < 0 or callers.is_in_foreign_unpack()
         return is_forward or not has_foreign

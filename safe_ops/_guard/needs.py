@@ -20,7 +20,7 @@ def trial(name: str, make_policy: Callable[[], Policy], engine: Engine) -> Trial
         policy.use(engine)
         return Guard(name, policy)
 
-    return Trial(block, run_node=engine.extension and engine.extension.run_node)
+    return Trial(block, run_node=engine.run_node)
 
 
 def common_hooks(engine: Engine) -> list[hooks.Hook]:
@@ -34,4 +34,4 @@ def common_hooks(engine: Engine) -> list[hooks.Hook]:
 
 
 def curing_hooks(engine: Engine) -> list[hooks.Hook]:
-    return [split_outputs.install(engine.extension), module_hooks.install()]
+    return [split_outputs.install(engine.override_split), module_hooks.install()]

@@ -14,11 +14,10 @@ from torch import Tensor
 from .. import _torch as internals
 from .._autograd.graph import engine_call
 from .._autograd.tensors import storage_of, tensors_in
-from .._saved import callers, engines, exemptions, records, sites
+from .._saved import callers, engines, records, sites
 from .._saved.blocks import FunctionT
 from .._saved.engine import Engine
 from .._saved.records import Record
-from .._saved.snapshots import Snapshot
 from .._torch import Hooks
 from .._torch.hooks import Hook
 from .._torch.probes import Trial
@@ -27,7 +26,7 @@ from .cured import Cure
 from .cures import ctx_attributes
 from .errors import InplaceError, StaleParameterWarning, place
 from .explain import carried
-from .guard import Guard, Offer, Policy
+from .guard import Guard, Policy, Unpacked
 
 Parameters = Literal["warn", "allow", "raise"]
 # Lets Python's default filter show a line's warning once, however many guards are made.
@@ -86,9 +85,7 @@ def _is_worth_comparing(record: Record, copy: Tensor, is_parameter: bool, functi
 
 def _is_exempt(engine: Engine, record: Record, copy: Tensor) -> bool:
     """Whether this is a tensor that stock's own op writes after saving it, as batch norm does."""
-    if not isinstance(record, Snapshot):
-        return False
-    is_exempt = exemptions.is_exempt(record, lambda: recomputation.may_look_at_node(engine))
+    is_exempt = record.is_exempt(lambda: recomputation.may_look_at_node(engine))
     if is_exempt is None and records.differs(record, copy, record.live()):
         raise _loss(record, "hidden")
     return bool(is_exempt)
@@ -99,49 +96,42 @@ class Protection(Policy):
 
     def __init__(self, parameters: Parameters) -> None:
         self.parameters = parameters
-        self.totals: dict[int, tuple[int, int]] = {}  # Of snapshots: count and bytes by site.
+        self.totals: dict[int, tuple[int, int]] = {}  # See Record.count_copy().
         self.warned: set[int] = set()
 
     def choose_engine(self) -> Engine:
         return engines.choose("protect", prepare)
 
-    def quickened(self, pack: Any, unpack: Any) -> Hooks:
-        return self.engine.quick_hooks(self.copies, pack, unpack)
+    def with_fast_path(self, pack: Any, unpack: Any) -> Hooks:
+        return self.engine.fast_hooks(self.copies, pack, unpack)
 
     @internals.never_compiled
     def pack(self, tensor: Tensor, keeps: bool = True) -> Record:
         with internals.without_torch_function():
             record = self.hold(tensor, keeps)
-            self._count(record)
+            record.count_copy(self.totals)
         return record
 
-    def _count(self, record: Record) -> None:
-        if isinstance(record, Snapshot) and not record.is_counted and not record.is_shared():
-            count, size = self.totals.get(record.saved_site, (0, 0))
-            self.totals[record.saved_site] = count + 1, size + record.nbytes
-            record.is_counted = True
-
     @internals.never_compiled
-    def unpack(self, record: Any, offer: Offer | None = None) -> Tensor:
+    def unpack(self, record: Any, unpacked: Unpacked | None = None) -> Tensor:
         if record.is_unread:
-            return offer.tensor if offer else record.live()
-        self._count(record)
+            return unpacked.tensor if unpacked else record.live()
+        record.count_copy(self.totals)
         copy = record.copy()
         if loss := record.loss():
-            if offer and offer.is_own_copy(record):
-                return offer.tensor
+            if unpacked and unpacked.is_own_copy(record):
+                return unpacked.tensor
             raise _loss(record, loss)
         if copy is None:
-            return offer.tensor if offer else record.for_backward()
+            return unpacked.tensor if unpacked else record.for_backward()
         with internals.without_torch_function():
-            return self._cure(record, copy, offer)
+            return self._cure(record, copy, unpacked)
 
-    def _cure(self, record: Record, copy: Tensor, offer: Offer | None) -> Tensor:
+    def _cure(self, record: Record, copy: Tensor, unpacked: Unpacked | None) -> Tensor:
         """The tensor for backward, when a write may have reached the record."""
         function, culprit, live = callers.running_function(), record.culprit(), record.live()
         if live is None:  # Its memory has gone, so no recomputation can have read a write to it.
             return records.restored(record, copy)
-        Snapshot.nodes_seen = 0
         self.engine.note_copy_used(record, function)
         if function is not None or callers.is_in_foreign_unpack():
             recomputation.note_input(self.engine, record)
@@ -150,11 +140,11 @@ class Protection(Policy):
         is_compared = not is_changed and _is_worth_comparing(record, copy, is_parameter, function)
         is_changed = is_changed or (is_compared and records.differs(record, copy, live))
         if (is_changed or not is_compared) and _is_exempt(self.engine, record, copy):
-            return offer.tensor if offer else live
-        if is_changed or (isinstance(record, Snapshot) and record.was_rebound()):
+            return unpacked.tensor if unpacked else live
+        if is_changed or record.was_rebound():
             if is_changed and is_parameter:
                 self._report_stale(record)
-            self.note_cure(record, is_parameter, is_checked=offer is None)
+            self.note_cure(record, is_parameter, is_checked=unpacked is None)
         elif (
             is_compared
             and not culprit.is_declared
@@ -194,7 +184,7 @@ class Protection(Policy):
             return
         culprit = record.culprit()
         number = culprit.site if culprit.site >= 0 else sites.here()
-        if number < 0 and isinstance(record, Snapshot):
+        if number < 0:
             number = record.saved_site
         if self.parameters == "warn" and number in self.warned:
             return

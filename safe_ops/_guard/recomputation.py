@@ -28,10 +28,10 @@ from typing import Any
 from torch import Tensor
 
 from .. import _torch as internals
+from .._autograd import graph
 from .._saved import callers, sites
 from .._saved.engine import Engine, Recomputation
 from .._saved.records import Record
-from .._saved.snapshots import Snapshot
 from . import errors
 from .cured import Cure, history_of
 
@@ -72,7 +72,6 @@ class _Backward:
                     self.check(cure, widest[before - 1])
 
     def finish(self) -> None:
-        Snapshot.nodes_seen = 0
         cures, self.cures, self.parameter = self.cures, [], None
         if not self.recomputations:
             return
@@ -142,7 +141,7 @@ def may_look_at_node(engine: Engine) -> bool:
     """Only so many nodes of one backward may be shown to Python: see running_node()."""
     backward = _backward(engine)
     backward.nodes_seen += 1
-    return backward.nodes_seen <= Snapshot.MOST_NODES
+    return backward.nodes_seen <= graph.MOST_SHOWN
 
 
 class ForeignBlock:

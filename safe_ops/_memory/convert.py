@@ -1,5 +1,6 @@
 """``convert()``, ``fuse()`` and ``revert()``. Each sets or clears marks on layers, and no more."""
 
+import warnings
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -69,11 +70,10 @@ def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> M
 
 
 def fuse(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> Model:
-    """Make each batch norm run as one op with the activation after it, and return the model.
+    """Make each batch norm run on our kernels, fused with its activation, and return the model.
 
-    It works in place, and takes ``exclude`` as :func:`convert` does. A residual that is added
-    between the two is fused as well. A norm runs as stock's whenever anything else, such as a
-    hook, could see its result. The last digits of the outputs and gradients change.
+    It works in place, and takes ``exclude`` as :func:`convert` does. It warns if the model has no
+    norm that it covers. The last digits of the outputs and gradients change.
 
     >>> import torch
     >>> model = fuse(nn.Sequential(nn.BatchNorm1d(2), nn.ReLU()))
@@ -81,6 +81,16 @@ def fuse(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> Mode
     """
     for layer in _layers("fuse", model, exclude):
         fuse_layer(layer)
+    if not any(
+        FUSED in vars(layer) or isinstance(layer, BatchNormAct) for layer in model.modules()
+    ):
+        warnings.warn(
+            "safe_ops.fuse() has done nothing, since the model has no norm that it covers and that "
+            "is not excluded. It covers nn.BatchNorm1d, 2d and 3d, and timm's BatchNormAct2d, but "
+            "no subclass of them.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return model
 
 

@@ -1,22 +1,24 @@
 """``memory_report()``: what a step needs in each way that a model can be run, and which to use."""
 
+import contextlib
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from .. import _torch as internals
+from .._fusion import calls
 from .._fusion.norms import FUSED, fuse_layer
 from .._ops.marks import MARK
 from .._patch import patching
-from . import checkpointing, summary
+from . import checkpointing, summary, unfused
 from .convert import check_model, convert_layer, revert_layer
 from .recompute import recorder
-from .trial import Figures, is_checkpointing_harmless, measure
+from .trial import Figures, is_checkpointing_harmless, measure, time_in_channels_last
 
 
 class _Way(NamedTuple):
@@ -24,6 +26,9 @@ class _Way(NamedTuple):
     recomputes: bool = False
     checkpoints: bool = False
     patched: Iterable[str] = ()
+
+    def options(self) -> dict[str, bool]:
+        return {"recomputes": self.recomputes, "checkpoints": self.checkpoints}
 
     def code(self, model: nn.Module) -> str:
         marking: dict[Any, str] = {
@@ -65,38 +70,46 @@ class MemoryReport:
     seconds: dict[str, float | None]
     recommended: str
     code: str
+    norms: dict[str, str | None] = field(repr=False)
+    channels_last_seconds: float | None
 
 
-def _measure_all(
-    model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
-) -> dict[str, Figures]:
-    layers, figures, start = list(model.modules()), {}, time.monotonic()
-    before = [
-        {key: vars(layer)[key] for key in (MARK, FUSED) if key in vars(layer)} for layer in layers
-    ]
-    has_blocks = bool(checkpointing.repeated_blocks(model))
+@contextlib.contextmanager
+def _switched_on(way: _Way, model: nn.Module) -> Iterator[None]:
+    layers = list(model.modules())
+    before = [{key: vars(m)[key] for key in (MARK, FUSED) if key in vars(m)} for m in layers]
     try:
-        for name, way in _WAYS.items():
-            for layer in layers:
-                revert_layer(layer)
-                way.mark(layer)
-            has_norms = any(FUSED in vars(layer) for layer in layers)
-            if (way.checkpoints and not has_blocks) or (way.mark is fuse_layer and not has_norms):
-                continue
-            if time.monotonic() - start > _QUIET_SECONDS:
-                print(f"memory_report: measuring {name}", file=sys.stderr, flush=True)
-            options = {"recomputes": way.recomputes, "checkpoints": way.checkpoints}
-            try:
-                with internals.running_eagerly(), patching.exactly(way.patched):
-                    figures[name] = measure(model, inputs, keywords, **options, is_timed=True)
-            except (RuntimeError, TypeError, ValueError):
-                if not way.checkpoints:  # Not every block can run twice.
-                    raise
+        for layer in layers:
+            revert_layer(layer)
+            way.mark(layer)
+        with internals.running_eagerly(), patching.exactly(way.patched):
+            yield
     finally:
         for layer, marks in zip(layers, before, strict=True):
             revert_layer(layer)
             vars(layer).update(marks)
-    return figures
+
+
+def _measure_all(
+    model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[dict[str, Figures], dict[str, str | None]]:
+    """The figures of each way, and for each norm the reason why it did not run fused, or None."""
+    figures, norms, start = {}, dict[str, str | None](), time.monotonic()
+    has_blocks = bool(checkpointing.repeated_blocks(model))
+    for name, way in _WAYS.items():
+        with _switched_on(way, model), calls.recording() as records:
+            has_norms = any(FUSED in vars(layer) for layer in model.modules())
+            if (has_blocks or not way.checkpoints) and (has_norms or way.mark is not fuse_layer):
+                if time.monotonic() - start > _QUIET_SECONDS:
+                    print(f"memory_report: measuring {name}", file=sys.stderr, flush=True)
+                try:
+                    figures[name] = measure(model, inputs, keywords, **way.options(), is_timed=True)
+                except (RuntimeError, TypeError, ValueError):
+                    if not way.checkpoints:  # Not every block can run twice.
+                        raise
+            if name == "fuse()":
+                norms = unfused.reasons(model, records)
+    return figures, norms
 
 
 def _best(figures: dict[str, Figures]) -> str:
@@ -146,13 +159,17 @@ def memory_report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Memo
     if any(nn.parameter.is_lazy(t) for t in (*model.parameters(), *model.buffers())):
         raise ValueError("memory_report: the model has lazy layers. Run it once first.")
     recorder()  # Its first use must not be measured.
-    figures = _measure_all(model, inputs, keyword_inputs)
+    figures, norms = _measure_all(model, inputs, keyword_inputs)
     harmful = {way for way in figures if _WAYS[way].checkpoints}
     with internals.running_eagerly():
         if harmful and is_checkpointing_harmless(model, inputs, keyword_inputs):
             harmful = set()
     stock = figures["stock"].kept
     best = _best({way: each for way, each in figures.items() if way not in harmful})
+    with _switched_on(_WAYS[best], model):
+        channels_last = time_in_channels_last(
+            model, inputs, keyword_inputs, **_WAYS[best].options()
+        )
     names = sorted(
         sum((each.kept for each in figures.values()), Counter()), key=lambda name: -stock[name]
     )
@@ -163,6 +180,8 @@ def memory_report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Memo
         {way: each.seconds for way, each in figures.items()},
         best,
         _WAYS[best].code(model),
+        norms,
+        channels_last,
     )
     summary.print_ways(figures)
     summary.print_weights(model)
@@ -170,10 +189,12 @@ def memory_report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Memo
     summary.print_peaks(
         {w: f for w, f in figures.items() if w in shown and _WAYS[w].mark is not fuse_layer}, model
     )
+    summary.print_norms(norms)
     if harmful:
         print(
             "\nCheckpointing is not recommended. Running this model's blocks twice changes its "
             "gradients or its state, such as the running statistics of a batch norm."
         )
     print(f"\n{_advice(report)}")
+    summary.print_layout(channels_last, report.seconds[best])
     return report

@@ -1,6 +1,7 @@
 """What ``memory_report()`` prints."""
 
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ from torch import nn
 from .trial import Figures
 
 _MOST_ROWS = 8
+_WORTH_A_CHANGE = 0.95  # Of the time. A smaller gain may be noise.
 
 
 def _megabytes(size: int | None) -> str:
@@ -79,3 +81,24 @@ def print_peaks(figures: dict[str, Figures], model: nn.Module) -> None:
             *[["the rest", *map(_megabytes, rests)]] * any(rests),
         ]
     )
+
+
+def print_norms(reasons: dict[str, str | None]) -> None:
+    if not reasons:
+        return
+    fused = sum(reason is None for reason in reasons.values())
+    print(f"\nUnder fuse(), {fused} of {len(reasons)} norms ran fused with an activation.")
+    for reason in dict.fromkeys(filter(None, reasons.values())):
+        names = ", ".join(name for name, each in reasons.items() if each == reason)
+        print(f"  Not fused, because {reason}:")
+        print(textwrap.fill(names, 100, initial_indent=" " * 4, subsequent_indent=" " * 4))
+
+
+def print_layout(channels_last: float | None, as_it_is: float | None) -> None:
+    if not (channels_last and as_it_is):
+        return
+    print(f"\nIn channels-last, that step takes {channels_last / as_it_is:.2f} of the time", end="")
+    if channels_last < _WORTH_A_CHANGE * as_it_is:
+        print(". It changes the last digits:\n\n    model.to(memory_format=torch.channels_last)")
+    else:
+        print(", so keep the layout as it is.")

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from .. import _torch as internals
 from .._autograd.stand_ins import Checked
 from .._autograd.tensors import storage_of
-from .._fusion.lookahead import variables_of
 from .._fusion.norms import FUSED
 from . import checkpointing
 from .allocations import LAYER, LOSS, peak_by_owner
@@ -46,11 +45,11 @@ class _Counting:
         self.alive: list[Any] = []  # Or another storage could take an identity.
 
     def _running_layer(self) -> str:
-        """Hooks would tell this too, but a norm that has one does not fuse."""
+        """Hooks would tell this too, but they would keep a norm and its activation apart."""
         frame: FrameType | None = sys._getframe()
         while frame := frame and frame.f_back:
             is_call = frame.f_code is internals.outer_module_call_code()
-            if is_call and (name := self._names.get(id(variables_of(frame)["self"]))) is not None:
+            if is_call and (name := self._names.get(id(frame.f_locals["self"]))) is not None:
                 return name
         return ""
 
@@ -179,6 +178,52 @@ def is_checkpointing_harmless(model: nn.Module, inputs: Any, keywords: Any) -> b
     return True
 
 
+def _device_of(tensors: list[Tensor]) -> torch.device:
+    return tensors[0].device if tensors else torch.device("cpu")
+
+
+def _time(
+    model: nn.Module, device: torch.device, fresh_call: Any, recomputes: bool
+) -> float | None:
+    """The fastest of a few steps, or None if backward fails."""
+    times: list[float] = []
+    while sum(times) < _TIMED_SECONDS and len(times) < _MOST_TIMED_STEPS:
+        with fresh_call() as call:
+            start = _clock(device)
+            if not _step(model, call, Recomputer() if recomputes else contextlib.nullcontext()):
+                return None
+            times.append(_clock(device) - start)
+    return min(times)
+
+
+def time_in_channels_last(
+    model: nn.Module, inputs: Any, keywords: Any, *, recomputes: bool, checkpoints: bool
+) -> float | None:
+    """None if ``model.to(memory_format=...)`` would change no weight, or the model then fails."""
+    layout = torch.channels_last
+    twins = {
+        id(p): nn.Parameter(p.detach().clone(memory_format=layout), p.requires_grad)
+        for p in model.parameters()
+        if p.dim() == 4 and p.layout == torch.strided
+    }
+    if all(p.stride() == twins.get(id(p), p).stride() for p in model.parameters()):
+        return None
+
+    @contextlib.contextmanager
+    def fresh_call() -> Iterator[tuple[Any, Any]]:
+        with _fresh_call(model, inputs, keywords, checkpoints) as call:
+            for layer in model.modules():  # The sandbox has copied these tables.
+                if isinstance(table := internals.state_tables(layer)[0], dict):
+                    table.update({name: twins.get(id(p), p) for name, p in table.items()})
+            yield call
+
+    device = _device_of(_tensors_of(model, inputs, keywords))
+    with contextlib.suppress(RuntimeError):  # A view() may not fit the layout.
+        _time(model, device, fresh_call, recomputes)  # The first step chooses the kernels.
+        return _time(model, device, fresh_call, recomputes)
+    return None
+
+
 def measure(
     model: nn.Module,
     inputs: tuple[Any, ...],
@@ -190,7 +235,7 @@ def measure(
 ) -> Figures:
     """The peak is None where there is no backward to run, or it fails, or it cannot be measured."""
     tensors = _tensors_of(model, inputs, keywords)
-    device = tensors[0].device if tensors else torch.device("cpu")
+    device = _device_of(tensors)
     fresh_call = functools.partial(_fresh_call, model, inputs, keywords, checkpoints)
     with fresh_call() as call:
         counting, outcomes = _Counting(model), []
@@ -204,14 +249,5 @@ def measure(
         else:
             _mark_ranges(model)
             peak, at_peak = peak_by_owner(counted_step, device.type)
-    times: list[float] = []
-    while (
-        is_timed and outcomes[0] and sum(times) < _TIMED_SECONDS and len(times) < _MOST_TIMED_STEPS
-    ):
-        with fresh_call() as call:
-            start = _clock(device)
-            _step(model, call, Recomputer() if recomputes else contextlib.nullcontext())
-            times.append(_clock(device) - start)
-    return Figures(
-        +counting.kept, peak if peak and outcomes[0] else None, at_peak, min(times, default=None)
-    )
+    seconds = _time(model, device, fresh_call, recomputes) if is_timed and outcomes[0] else None
+    return Figures(+counting.kept, peak if peak and outcomes[0] else None, at_peak, seconds)

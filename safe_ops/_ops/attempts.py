@@ -14,12 +14,16 @@ def try_node(formula: str, input: Any, inplace: Any, operand: Any, *constants: A
     """The C++ node's result, or None for any call that is not plainly in order."""
     if is_dynamo_compiling():
         return None
+    if inplace:
+        node.before_write(input)
     return node.ops.activate(formula, input, inplace, operand, *constants)
 
 
 def try_activation(formula: str, input: Tensor, inplace: bool, *constants: Any) -> Tensor | None:
     """The result of an activation, or None where the stock op should run."""
-    if not is_dynamo_compiling():  # This spells try_node out, to spare the hottest path a call.
+    if not is_dynamo_compiling():  # This spells try_node out, to save the hottest path a call.
+        if inplace:
+            node.before_write(input)
         out = node.ops.activate(formula, input, inplace, None, *constants)
         if out is None:
             out = autograd.try_dense(formula, input, inplace, *constants)
@@ -33,6 +37,14 @@ def try_activation(formula: str, input: Tensor, inplace: bool, *constants: Any) 
     if way is Route.UNRECORDED and inplace:
         prepare_write(formula, input, recording=False)
     return None
+
+
+def try_scatter(input: Any, dim: Any, index: Any, hard: Any, inplace: Any, k: Any) -> Any:
+    if is_dynamo_compiling():
+        return None
+    if inplace:
+        node.before_write(input)
+    return node.ops.scatter(input, dim, index, hard, inplace, k)
 
 
 def run_dropout(op: str, input: Tensor, inplace: bool, kept: Tensor, *scales: float) -> Tensor:

@@ -38,14 +38,6 @@ def anchored(grad: Tensor, anchors: Anchors) -> Tensor:
     return grad
 
 
-class _Step(NamedTuple):
-    """All that backward needs besides its saved tensors."""
-
-    formula: str
-    a: float
-    anchors: Anchors
-
-
 class Call(NamedTuple):
     """All that forward needs besides its inputs. In here the anchors are no inputs of the node."""
 
@@ -55,13 +47,17 @@ class Call(NamedTuple):
     inplace: bool
     anchors: Anchors
     is_dense: bool = False  # Whether _kernels/dense.py takes it, which needs no saved order.
+    given: tuple[Tensor, Tensor] | None = None  # For a backward map, the mask and its order.
 
 
 class SafeMask(OwnFunction):
     @staticmethod
     def forward(ctx: Any, input: Tensor, operand: Tensor | None, call: Call) -> Tensor:
-        formula, a, b, inplace, anchors, is_dense = call
-        if is_dense:
+        formula, a, b, inplace, anchors, is_dense, given = call
+        order: Tensor | None
+        if given:
+            out, (mask, order) = _masked(input, *given, formula, a), given
+        elif is_dense:
             out, mask = dense.activate(input, formula, a, b, inplace)
             order, ctx.strides = None, out.stride()
         elif inplace:
@@ -71,21 +67,21 @@ class SafeMask(OwnFunction):
         if inplace:
             ctx.mark_dirty(input)
         ctx.save_for_backward(mask, order)
-        ctx.step = _Step(FORMULAS[formula].backward, a, anchors)
+        ctx.formula, ctx.a, ctx.anchors = FORMULAS[formula].backward, a, anchors
         # Stock's gradient has the layout of the activation, but for these that of its own input.
         on_a_view = inplace and formula == "add_relu" and internals.base_of(input) is not input
-        ctx.follows_grad = FORMULAS[formula].follows_grad or on_a_view
+        ctx.follows_grad = not given and (FORMULAS[formula].follows_grad or on_a_view)
         ctx.other_shape = None if operand is None else operand.shape
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (mask, order), step = ctx.saved_tensors, ctx.step
+        mask, order = ctx.saved_tensors
         if order is None and dense.takes_gradient(grad):
-            result = dense.apply_mask(grad, mask, ctx.strides, step.formula, step.a)
+            result = dense.apply_mask(grad, mask, ctx.strides, ctx.formula, ctx.a)
         else:
             order = operators.new_order(layout.order_by(ctx.strides)) if order is None else order
-            result = apply_mask(grad, mask, order, *step)
+            result = _apply_mask(grad, mask, order, ctx.formula, ctx.a, ctx.anchors)
         if ctx.follows_grad and route(grad) is Route.EAGER and grad.stride() != result.stride():
             result = torch.where(grad.new_zeros((), dtype=torch.bool), grad.detach(), result)
         grad = result
@@ -98,19 +94,7 @@ def _masked(grad: Tensor, mask: Tensor, order: Tensor, formula: str, a: float) -
     return operators.direct(operators.apply_mask)(grad, mask, order, formula, a)
 
 
-class SafeMaskGradient(OwnFunction):
-    @staticmethod
-    def forward(ctx: Any, grad: Tensor, mask: Tensor, order: Tensor, step: _Step) -> Tensor:
-        ctx.save_for_backward(mask, order)
-        ctx.step = step
-        return _masked(grad, mask, order, step.formula, step.a)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return apply_mask(grad, *ctx.saved_tensors, *ctx.step), None, None, None
-
-
-def apply_mask(
+def _apply_mask(
     grad: Tensor, mask: Tensor, order: Tensor, formula: str, a: float, anchors: Anchors
 ) -> Tensor:
     if torch.compiler.is_dynamo_compiling():  # As under compiled autograd.
@@ -120,7 +104,9 @@ def apply_mask(
         bits = layout.unflatten(reference.unpack(mask, grad.numel()), grad.shape, dims)
         result = FORMULAS[formula].apply(reference.widen(grad), None, a, a, bits)[0].to(grad.dtype)
     elif torch.is_grad_enabled():
-        result = SafeMaskGradient.apply(grad, mask, order, _Step(formula, a, anchors))
+        result = SafeMask.apply(
+            grad, None, Call(formula, a, a, False, anchors, False, (mask, order))
+        )
     else:
         return _masked(grad, mask, order, formula, a)
     return anchored(result, anchors)

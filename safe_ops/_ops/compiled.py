@@ -54,14 +54,14 @@ def _needing_last_values(saved: list[tuple[Tensor, Watch]], grads: Any) -> Any:
 def before_write_(input: Tensor) -> None:
     reader_hooks.install()
     if torch.is_grad_enabled():
-        producers.spare_producer(input)
+        producers.copy_for_producer(input)
 
 
 @_composite
 def after_op_(out: Tensor) -> None:
     reader_hooks.install()
     node = internals.base_of(out).grad_fn if torch.is_grad_enabled() else None
-    if node and (saved := producers.spare_in_graph(internals.inner_node(node))):
+    if node and (saved := producers.copy_in_graph(internals.inner_node(node))):
         node.register_prehook(OwnHook(_needing_last_values, saved))
 
 

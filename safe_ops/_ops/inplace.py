@@ -1,10 +1,10 @@
-"""What must happen before an in-place op writes: the checks, and sparing the producer."""
+"""What must happen before an in-place op writes: the checks, and a copy for the producer."""
 
 import torch
 from torch import Tensor
 
 from .. import _torch as internals
-from .._autograd.producers import spare_producer
+from .._autograd.producers import copy_for_producer
 from .._kernels import layout
 
 
@@ -23,7 +23,7 @@ def prepare_write(op: str, input: Tensor, recording: bool) -> None:
         )
     if not recording:
         return
-    spare_producer(input)
+    copy_for_producer(input)
     is_leaf = input.requires_grad and internals.base_of(input).is_leaf
     if is_leaf or internals.is_restricted_view(input):
         # Stock refuses this before it writes, and words the reason best. Should it allow the

@@ -46,15 +46,16 @@ def is_served(input: Any) -> bool:
 def try_batch_norm(input: Tensor, *arguments: Any) -> Tensor | None:
     """It takes the arguments of ``batch_norm_act`` by position, and gives None if it declines.
 
-    One more says whether the activation that it stands for works in place.
+    Two more follow: whether the activation that it stands for works in place, and the extension's
+    ``NormLayer`` or None.
     """
     return node.ops.batch_norm(input, *arguments) if is_served(input) else None
 
 
-def as_layer(layer: Any, batch_norm: Callable[..., Tensor]) -> Tensor:
+def as_layer(layer: Any, batch_norm: Callable[..., Tensor | None]) -> Tensor | None:
     """Do what a stock norm's forward does, with this in the place of ``F.batch_norm``.
 
-    It is given the arguments after the input. A call that fails is not counted.
+    It is given the arguments after the input. A call that fails, or gives None, is not counted.
     """
     training, momentum = bool(layer.training), layer.momentum
     tracks = training and layer.track_running_stats
@@ -64,6 +65,6 @@ def as_layer(layer: Any, batch_norm: Callable[..., Tensor]) -> Tensor:
     mean, var = (layer.running_mean, layer.running_var) if tracks or not training else (None, None)
     training = training or (mean is None and var is None)
     out = batch_norm(mean, var, layer.weight, layer.bias, training, momentum, layer.eps)
-    if count is not None:
+    if count is not None and out is not None:
         count.add_(1)
     return out

@@ -68,7 +68,8 @@ def _install(op: str) -> int:
     """Return the bit that switches the extension's kernel, or 0 for a kernel in Python."""
     if extension := backends.extension():
         node.connect(extension)
-    natively = extension and functools.partial(extension.install_patch, op, _for_extension)
+        extension.connect_patch(_for_extension)
+    natively = extension and functools.partial(extension.install_patch, op)
     return hooks.PATCHED_OPS.install(op, functools.partial(_kernel, op), natively) or 0
 
 

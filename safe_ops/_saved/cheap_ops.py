@@ -1,14 +1,59 @@
-"""The ops that ``recompute()`` may run again."""
+"""What ``recompute()`` may run again, and at what cost. Both engines read this."""
 
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _torch as internals
+
+
+class Limits(NamedTuple):
+    # A tensor is kept if rebuilding it would move more than this many times its bytes.
+    most_moved: int = 12
+    most_steps: int = 64  # How many recipes a plan may try.
+    most_depth: int = 24  # A longer chain of ops would cost too much, so it is not remembered.
+    # A slice that is a smaller part of its storage is kept. Each of many slices might otherwise
+    # have all of the storage rebuilt or cloned for it.
+    most_parts: int = 8
+    small: int = (
+        16  # A tensor that is this many times smaller than another costs nothing beside it.
+    )
+
+
+LIMITS = Limits()
 # Besides the pointwise ops. None of them draws random numbers, or adds in a varying order.
-CHEAP_OPS = frozenset(
-    f"aten::{name}"
+_NAMED = frozenset(
+    name
     for names in (
         ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"),
         ("native_layer_norm", "native_group_norm", "_fused_rms_norm", "mean", "sum"),
         ("gelu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "glu", "_prelu_kernel"),
         ("cat", "roll", "flip", "constant_pad_nd", "_to_copy", "upsample_nearest2d"),
         (f"{kind}_pad{dims}d" for kind in ("reflection", "replication") for dims in "123"),
+        ("activate", "norm_activation"),  # These are our own.
     )
     for name in names
 )
+
+
+def _operator(space: str, name: str, overload: str) -> Any:
+    return getattr(getattr(getattr(torch.ops, space), name, None), overload or "default", None)
+
+
+@functools.cache
+def replay_of(op: str) -> Any:
+    """The operator to run in the place of one such as ``"aten::add_.Tensor"``, or None."""
+    space, _, name = op.partition("::")
+    name, _, overload = name.partition(".")
+    if (space, name) == ("safe_ops", "fused_batch_norm"):  # This overload updates no statistics.
+        return _operator(space, name, "")
+    pure = name if name.endswith("__") else name.removesuffix("_")
+    given, found = (_operator(space, each, overload) for each in (name, pure))
+    if found is None or torch.Tag.nondeterministic_seeded in found.tags:
+        return None
+    if torch.Tag.pointwise not in found.tags and pure not in _NAMED:
+        return None
+    read_only = [(argument, False) for argument, _ in internals.arguments_of(given)]
+    is_alike = list(internals.arguments_of(found)) == read_only
+    return found if is_alike and internals.returns_new_tensor(found) else None

@@ -57,7 +57,8 @@ class WriteLog(Protocol):
 
 
 class Engine(Protocol):
-    extension: Any  # The module of csrc/saved/, or None.
+    run_node: Any  # Runs a tensor's node as autograd would, if a probe of this engine needs that.
+    override_split: Any  # Puts a C++ kernel on a splitting op, or is None.
 
     def __hash__(self) -> int: ...
 
@@ -78,7 +79,7 @@ class Engine(Protocol):
     def record(self, tensor: Tensor, copies: Any, keeps: bool) -> Record:
         """Unless it keeps the tensor, the record lets its memory go when nothing else needs it."""
 
-    def quick_hooks(self, copies: Any, pack: Any, unpack: Any) -> Hooks:
+    def fast_hooks(self, copies: Any, pack: Any, unpack: Any) -> Hooks:
         """protect()'s pair of hooks, or built-in functions that call it only where they must."""
 
     def unobserved(self, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _torch as internals
-from .snapshots import Snapshot
+from .._autograd import slots
+from .records import Record
 
 _STATISTICS = ("running_mean", "running_var")
 # In training, batch norm updates its statistics and never reads them back. RReLU saves its
@@ -23,13 +24,13 @@ _SLOTS = {
 }
 
 
-def _holds(packed: Any, record: Snapshot) -> bool:
+def _holds(packed: Any, record: Record) -> bool:
     # A guard packs a record alone, or first in a tuple, or as an object's attribute.
     first = packed[0] if isinstance(packed, tuple) else packed
     return getattr(first, "record", first) is record
 
 
-def is_exempt(record: Snapshot, may_look: Callable[[], bool]) -> bool | None:
+def is_exempt(record: Record, has_died: bool, may_look: Callable[[], bool]) -> bool | None:
     """Whether the running node is unpacking one of these. None if that cannot be told.
 
     Statistics are looked for only if may_look() agrees, as their copy would serve as well.
@@ -37,7 +38,7 @@ def is_exempt(record: Snapshot, may_look: Callable[[], bool]) -> bool | None:
     if record.requires_grad or record.is_parameter:
         return False
     # Statistics are a vector. The noise is the op's own, and so has died with the call.
-    is_internal = record.base() is None and not record.version_moved()
+    is_internal = has_died and not record.version_moved()
     if not is_internal and not (len(record.shape) == 1 and may_look()):
         return False
     outer = internals.running_node()
@@ -49,5 +50,7 @@ def is_exempt(record: Snapshot, may_look: Callable[[], bool]) -> bool | None:
         return False
     if "noise" in names and record.version_moved():
         return False
-    slots = [slot for name in names for slot in internals.slots(node, name)]
-    return internals.is_in_training(node) and any(_holds(slot.data, record) for slot in slots)
+    packed = [slot.data for name in names for slot in slots.of(node, name)]
+    if any(data is slots.HIDDEN for data in packed):  # Then go by the version, as stock does.
+        return internals.is_in_training(node) and not record.version_moved()
+    return internals.is_in_training(node) and any(_holds(data, record) for data in packed)

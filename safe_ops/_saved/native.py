@@ -16,7 +16,7 @@ from .._kernels import native
 from .._torch import Hooks, hooks
 from .._torch.names import is_older_than
 from . import sites
-from .cheap_ops import CHEAP_OPS
+from .cheap_ops import LIMITS, replay_of
 from .engine import BEGAN, ENGINE, Judge, Recomputation
 from .records import Culprit, Record
 from .snapshots import Snapshot
@@ -60,8 +60,10 @@ class _Recorder:
 
 class NativeEngine:
     def __init__(self, extension: Any) -> None:
-        self.extension, self._recorder = extension, _Recorder(extension)
-        self.now, self.quick_hooks = extension.now, extension.quick_hooks
+        self._extension, self._recorder = extension, _Recorder(extension)
+        self.library = extension.__file__
+        self.run_node, self.override_split = extension.run_node, extension.override_split
+        self.now, self.fast_hooks = extension.now, extension.fast_hooks
         self.new_copy_log, self.count_overwrites = (
             extension.new_copy_log,
             extension.count_overwrites,
@@ -90,8 +92,8 @@ class NativeEngine:
         own = hooks.WRITE_LISTENER, hooks.STORAGE_CALLBACK, hooks.POINTER_METHODS
         chosen = [hook for hook in (*own, hooks.STORAGE_ALLOCATOR, *more) if hook.applies]
         for hook in chosen:
-            hook.install(self.extension)
-        hooks.CUSTOM_OP_VERSIONS.install(self.extension.announce_and_bump)
+            hook.install(self._extension)
+        hooks.CUSTOM_OP_VERSIONS.install(self._extension.announce_and_bump)
         return [*chosen, hooks.CUSTOM_OP_VERSIONS]
 
     def hooks_for_guards(self, judge: Judge) -> list[hooks.Hook]:
@@ -103,27 +105,29 @@ class NativeEngine:
             if engine is None or engine is self:
                 judge(Recomputation(tick, next_node, stale is not None), engine and stale, backward)
 
-        self.extension.set_judge(judge_function)
+        self._extension.set_judge(judge_function)
         return self._install(hooks.REBINDING, hooks.OP_OBSERVER, hooks.BACKWARD_OBSERVER)
 
     def hooks_for_recompute(self) -> list[hooks.Hook]:
         shared = self._install()
-        hooks.CHEAP_OP_LISTENER.install(self.extension, CHEAP_OPS)
-        hooks.STORAGE_RESIZE.install(self.extension.before_resize)
+        replays = {name: replay_of(name) for name in self._extension.operator_names()}
+        names = {name: replay.name() for name, replay in replays.items() if replay}
+        hooks.CHEAP_OP_LISTENER.install(self._extension, names, LIMITS)
+        hooks.STORAGE_RESIZE.install(self._extension.before_resize)
         whole = torch.UntypedStorage(2, device="cpu")
-        self.extension.learn_slices(whole, whole[:1])
-        native.load_cpu().set_recorder(self.extension.record)
+        self._extension.learn_slices(whole, whole[:1])
+        native.load_cpu().set_recorder(self._extension.record)
         return [hooks.CHEAP_OP_LISTENER, hooks.STORAGE_RESIZE, *shared]
 
     def hooks_for_diagnose(self) -> list[hooks.Hook]:
         return []
 
     def record(self, tensor: Tensor, copies: Any, keeps: bool) -> Record:
-        watched = self.extension.watch(tensor, copies, keeps)
-        return watched or Snapshot(tensor, self.now(), self.extension.witness(tensor, copies))
+        watched = self._extension.watch(tensor, copies, keeps)
+        return watched or Snapshot(tensor, self.now(), self._extension.track_writes(tensor, copies))
 
     def unobserved(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.partial(self.extension.unobserved, function)
+        return functools.partial(self._extension.unobserved, function)
 
     def date_writes(self) -> None:
         """Every write is dated as it happens."""
@@ -132,10 +136,10 @@ class NativeEngine:
         self, unpack: Callable[[], Tensor], since: int
     ) -> tuple[Tensor, bool, Any]:
         try:
-            self.extension.begin_unpacking(since)
+            self._extension.begin_unpacking(since)
             tensor = unpack()
         finally:
-            stale = self.extension.end_unpacking()
+            stale = self._extension.end_unpacking()
         return tensor, stale is not None, stale
 
     def note_copy_used(self, record: Record, function: Any) -> None:
@@ -147,11 +151,11 @@ class NativeEngine:
 
     def follow_first_write(self, tensor: Tensor, copies: Any) -> Callable[[], int | None]:
         return functools.partial(
-            self.first_node_after_write, self.extension.witness(tensor, copies)
+            self.first_node_after_write, self._extension.track_writes(tensor, copies)
         )
 
     def new_write_log(self) -> _WriteLog:
-        return _WriteLog(self.extension)
+        return _WriteLog(self._extension)
 
     def recorder(self) -> _Recorder:
         return self._recorder

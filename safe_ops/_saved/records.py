@@ -1,5 +1,6 @@
 """What a guard keeps for one saved tensor, and how its values are compared and restored."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -29,6 +30,7 @@ class Record(Protocol):
     is_parameter: bool
     is_unread: bool
     producer: int
+    saved_site: int  # Or -1, where culprit() can name the line of the write instead.
 
     def live(self) -> Tensor: ...
     def copy(self) -> Tensor | None: ...
@@ -38,6 +40,15 @@ class Record(Protocol):
     def keep_alive(self) -> None: ...
     def last_write(self) -> int:
         """A tick no earlier than the last move of its version, or 0 if none is known."""
+
+    def was_rebound(self) -> bool:
+        """Whether ``.data = ...`` has moved the tensor, and no culprit tells of that."""
+
+    def is_exempt(self, may_look: Callable[[], bool]) -> bool | None:
+        """Whether the running node has overwritten it on purpose: see exemptions.py."""
+
+    def count_copy(self, totals: dict[int, tuple[int, int]]) -> None:
+        """Add its copy, once, to a count and a size by site, unless the engine's log has it."""
 
     def for_backward(self) -> Tensor:
         """The live tensor, when that is known to hold the saved values."""

@@ -8,25 +8,25 @@ import torch
 from torch import Tensor
 
 from .. import _torch as internals
+from .._autograd import graph
 from .._autograd.tensors import storage_of
-from . import sharing, sites
+from . import exemptions, sharing, sites
 from .records import Culprit, share_memory, unexpanded
 
 
 class Snapshot:
     """A copy made at save time, for a tensor whose writes could go unheard."""
 
-    # With no witness, the producer is read from grad_fn, which is safe only so often
+    # With no tracker of writes, the producer is read from grad_fn, which is safe only so often
     # between one backward and the next: see running_node().
-    MOST_NODES = 2000
-    nodes_seen = 0
+    _nodes_seen = 0
 
     def __init__(
-        self, tensor: Tensor, tick: int, witness: Any = None, is_lazy: bool = False
+        self, tensor: Tensor, tick: int, write_tracker: Any = None, is_lazy: bool = False
     ) -> None:
-        """A witness is a record of the native engine that only learns who writes."""
+        """``write_tracker`` is a record of the native engine that only learns who writes."""
         base: Any = internals.base_of(tensor)
-        self.witness = witness
+        self.write_tracker = write_tracker
         self.storage = storage_of(tensor)
         self.shape = () if tensor.is_nested else tuple(tensor.shape)
         self.strides = tensor.stride() if self.storage else None
@@ -35,13 +35,13 @@ class Snapshot:
             base.requires_grad or isinstance(base, torch.nn.Parameter)
         )
         self.is_unread = False  # Only its node can tell: see exemptions.py.
-        self.producer = self.witness.producer if self.witness else -1
+        self.producer = self.write_tracker.producer if self.write_tracker else -1
         node = None
-        if not self.witness and not base.is_leaf and Snapshot.nodes_seen < self.MOST_NODES:
-            Snapshot.nodes_seen += 1
+        if not self.write_tracker and not base.is_leaf and Snapshot._nodes_seen < graph.MOST_SHOWN:
+            Snapshot._nodes_seen += 1
             self.producer = internals.sequence_number(node := base.grad_fn)
         self.saved_at, self.saved_site = tick, sites.here()
-        self.heard = Culprit()  # Where there is no witness, others fill this in.
+        self.heard = Culprit()  # With no tracker, others fill this in.
         self.base = weakref.ref(base)
         self.version = internals.version_of(tensor)
         self._dated = self.version, 0
@@ -52,8 +52,7 @@ class Snapshot:
             self._copy = unexpanded(self._alias if lazy is None else lazy, self.strides)
             if lazy is None:
                 self._copy = self._copy.clone()
-        self.nbytes = self._copy.nbytes if self.storage else 0
-        self.is_counted = False
+        self._is_counted = False
 
     def __del__(self) -> None:
         if getattr(self, "_checksum", None) is not None:
@@ -69,7 +68,17 @@ class Snapshot:
     for_backward = live
 
     def copy(self) -> Tensor:
+        Snapshot._nodes_seen = 0  # A backward has come.
         return self._copy
+
+    def count_copy(self, totals: dict[int, tuple[int, int]]) -> None:
+        if not self._is_counted and not self.is_shared():
+            count, size = totals.get(self.saved_site, (0, 0))
+            totals[self.saved_site] = count + 1, size + (self._copy.nbytes if self.storage else 0)
+            self._is_counted = True
+
+    def is_exempt(self, may_look: Callable[[], bool]) -> bool | None:
+        return exemptions.is_exempt(self, self.base() is None, may_look)
 
     def is_shared(self) -> bool:
         return self._checksum is not None and share_memory(self._copy, self._alias)
@@ -83,17 +92,17 @@ class Snapshot:
         return None if is_intact else "unexplained"
 
     def culprit(self) -> Culprit:
-        return self.witness.culprit() if self.witness else self.heard
+        return self.write_tracker.culprit() if self.write_tracker else self.heard
 
     def date(self, now: Callable[[], int]) -> None:
-        """With no witness, a write is dated when it is noticed."""
+        """With no tracker, a write is dated when it is noticed."""
         if (version := internals.version_of(self._alias)) != self._dated[0]:
             self._dated = version, now()
             self.heard = self.heard if self.heard.tick else Culprit(tick=self._dated[1])
 
     def last_write(self) -> int:
-        if self.witness:
-            return self.witness.last_write()
+        if self.write_tracker:
+            return self.write_tracker.last_write()
         return self._dated[1] if internals.version_of(self._alias) == self._dated[0] else 0
 
     def version_moved(self) -> bool:

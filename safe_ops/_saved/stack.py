@@ -26,13 +26,13 @@ class Keeper(Protocol):
     def hooks(self) -> Hooks:
         """A new pair of hooks that keep each tensor themselves."""
 
-    def quickened(self, pack: Any, unpack: Any) -> Hooks:
+    def with_fast_path(self, pack: Any, unpack: Any) -> Hooks:
         """That pair, or built-in functions that call it only where they must."""
 
     def hooks_over(self, foreign: Hooks) -> tuple[Hooks, Callable[[], None]]:
         """A new pair that leaves the keeping to foreign hooks, and a call for when it ends."""
 
-    def spare(self, packed: Any, has_foreign: bool) -> bool:
+    def allow_overwrite(self, packed: Any, has_foreign: bool) -> bool:
         """One of our in-place ops is about to overwrite this. Say whether it may."""
 
     def on_overwrite(self, overwrite: Overwrite) -> None:
@@ -46,7 +46,7 @@ class Dropper(Protocol):
         """A new pair that leaves what it cannot rebuild to a guard's pair, if there is one."""
 
     def owns(self, packed: Any) -> bool:
-        """Whether it packed this itself. If so, ``packed.spare()`` lets it be overwritten."""
+        """Whether it packed this itself. If so, that has an ``allow_overwrite()`` of its own."""
 
     def hold(self, tensor: Any) -> Any:
         """Keep its values with no copy and no check, or give None if that cannot be done.
@@ -79,11 +79,11 @@ class _Entry:
             self.keeper.on_overwrite(overwrite)
         return self.keeper is not None
 
-    def spare(self, packed: Any) -> bool:
+    def allow_overwrite(self, packed: Any) -> bool:
         if self.dropper and self.dropper.owns(packed):
-            packed.spare()
+            packed.allow_overwrite()
             return True
-        return bool(self.keeper and self.keeper.spare(packed, self.foreign is not None))
+        return bool(self.keeper and self.keeper.allow_overwrite(packed, self.foreign is not None))
 
 
 _blocks: set[Block] = set()
@@ -121,7 +121,7 @@ def _marked(hooks: Hooks, entry: _Entry) -> Hooks:
 
 def _plain(entry: _Entry) -> Hooks:
     keeper, dropper = entry.keeper, entry.dropper
-    hooks: Any = keeper and keeper.quickened(*_marked(keeper.hooks(), entry))
+    hooks: Any = keeper and keeper.with_fast_path(*_marked(keeper.hooks(), entry))
     return _marked(dropper.hooks_over(hooks), entry) if dropper else hooks
 
 

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import old_slots
 from .names import find, is_older_than
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,7 +36,6 @@ _is_functional = find("torch._is_functional_tensor", lambda _: False)
 _is_key_included = find("torch._C._dispatch_tls_is_dispatch_key_included", lambda _: False)
 # Before torch 2.12, Dynamo takes torch.compiler.is_exporting() to be always true.
 _DYNAMO_ALWAYS_EXPORTS = is_older_than("2.12")
-_HIDES_SLOTS = is_older_than("2.10")
 
 
 def is_exporting() -> bool:
@@ -238,18 +236,12 @@ def slot_names(node_type: type) -> frozenset[str]:
     return frozenset(name[len(prefix) :] for name in dir(node_type) if name.startswith(prefix))
 
 
-def slots(node: Any, name: str) -> tuple[Any, ...]:
-    """The saved tensors of that name, still packed. None remain once backward has run."""
+def raw_slots(node: Any, name: str) -> Any:
+    """One packed tensor, or a tuple of them, which is empty once backward has run."""
     try:
-        found = getattr(node, f"_raw_saved_{name}")
+        return getattr(node, f"_raw_saved_{name}")
     except RuntimeError:
         return ()
-    if not _HIDES_SLOTS:
-        return found if isinstance(found, tuple) else (found,)
-    if not isinstance(found, tuple):
-        return (old_slots.Slot(found, lambda: unpack_slots(node, name)),)
-    unpack = functools.cache(lambda: unpack_slots(node, name))
-    return tuple(old_slots.Slot(s, lambda i=i: unpack()[i]) for i, s in enumerate(found) if s)  # type: ignore[misc]
 
 
 def unpack_slots(node: Any, name: str) -> Any:

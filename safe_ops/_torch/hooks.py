@@ -147,10 +147,10 @@ def _intercept_pointer_methods(extension: Any) -> None:
 
 
 def _override_splits(
-    finish: Callable[[Tensor, list[Tensor]], list[Tensor]], extension: Any
+    finish: Callable[[Tensor, list[Tensor]], list[Tensor]], override_natively: Any
 ) -> None:
     for op in ("split.Tensor", "split_with_sizes", "unbind.int"):
-        natively = extension and functools.partial(extension.override_split, op, finish)
+        natively = override_natively and functools.partial(override_natively, op, finish)
         _override(op, lambda stock, whole, *_: finish(whole, stock()), natively)
 
 
@@ -197,9 +197,9 @@ FUNCTION_METHODS = Hook(
     probes.ctx_attribute_is_cured,
 )
 PATCHED_OPS = Hook(
-    "the autograd kernels of the ops that `patch()` names",
+    "the autograd kernels of the ops that `patch()` names, and of `fuse()`'s activations",
     "The dispatcher sees every spelling of an op.",
-    "when each is first patched",
+    "when each is first patched, or a fused norm first runs",
     True,
     _override,
     probes.relu_is_patched,
@@ -353,7 +353,7 @@ CHEAP_OP_LISTENER = Hook(
     "It records how each result was made.",
     "when `recompute()` first starts on the native engine",
     True,
-    functools.cache(lambda extension, ops: extension.hear_cheap_ops(set(ops))),
+    lambda extension, replays, limits: extension.hear_cheap_ops(replays, limits),
     probes.result_is_rebuilt,
 )
 STORAGE_RESIZE = Hook(

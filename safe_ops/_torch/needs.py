@@ -97,6 +97,7 @@ _RECOMPUTE = [
     "torch._log_softmax_backward_data",
 ]
 _FUSE = [
+    "torch.ops.aten.relu.default._dispatch_cache",
     *_GLOBAL_MODULE_HOOKS,
     *_MODULES,
     *_FUNCTION_MODES,

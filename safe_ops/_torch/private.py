@@ -17,9 +17,6 @@ from .core import (
     has_python_dispatch,
     in_dispatch_mode,
     never_compiled,
-    slot_names,
-    slots,
-    unpack_slots,
 )
 from .names import find
 
@@ -161,17 +158,6 @@ def node_type(name: str) -> type:
     return getattr(torch._C._functions, name)  # type: ignore[attr-defined]
 
 
-def was_freed(node: Any) -> bool:
-    """Whether a backward has let go of what this node saved."""
-    for name in slot_names(node.__class__):
-        if all(slot.data is None for slot in slots(node, name)):
-            try:
-                unpack_slots(node, name)
-            except RuntimeError:
-                return True
-    return False
-
-
 def running_backward() -> int:
     """The number of the backward call that is running on this thread, or -1."""
     return torch._C._current_graph_task_id()
@@ -262,15 +248,12 @@ class PassiveMode(torch.overrides.TorchFunctionMode):
 
 
 def are_calls_unwatched() -> bool:
-    """Whether ``__torch_function__`` works, with no mode that could mind what it is given."""
+    """Whether no function mode would miss a call of stock's that we replace."""
     for place in range(torch._C._len_torch_function_stack()):
         mode = torch._C._get_function_stack_at(place)
         if not isinstance(mode, (PassiveMode, find("torch.utils._device.DeviceContext", ()))):
             return False
-    return torch.overrides.has_torch_function_unary(_OVERRIDING)
-
-
-_OVERRIDING = type("Overriding", (), {"__torch_function__": classmethod(lambda *_: None)})()
+    return True
 
 
 def _set_function_modes(modes: list[Any]) -> None:
@@ -381,6 +364,11 @@ def arguments_of(op: Any) -> Iterator[tuple[str, bool]]:
         yield argument.name, bool(argument.alias_info and argument.alias_info.is_write)
 
 
+def returns_new_tensor(op: Any) -> bool:
+    """Whether the first result of op is a tensor, and no view."""
+    return any(str(r.type) == "Tensor" and not r.alias_info for r in op._schema.returns[:1])
+
+
 # Modules and source files
 
 
@@ -392,12 +380,6 @@ def leaves_of(value: Any) -> list[Any]:
 def state_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """A module's own parameters and buffers, to rebind without running its hooks."""
     return module._parameters, module._buffers
-
-
-def state_of(module: torch.nn.Module, names: tuple[str, ...]) -> list[Any]:
-    """These attributes of a module, in a fraction of the time that ``getattr`` takes."""
-    found = {**module._buffers, **module._parameters, **vars(module)}
-    return [found[name] if name in found else getattr(module, name) for name in names]
 
 
 def children_table(module: torch.nn.Module) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import safe_ops
 from safe_ops import fuse, revert
 from safe_ops._autograd import graph
-from safe_ops._fusion import deferred, norms
+from safe_ops._fusion import calls, norms
+from safe_ops._memory.allocations import live_and_peak
 from safe_ops._memory.trial import measure
 
 from ..harness import (
@@ -68,11 +69,12 @@ def pair(activation=nn.ReLU):
 
 
 def step(model, call=None):
-    """The output, the gradients and the state, and how many norms ran fused."""
+    """The output, the gradients and the state, and how many norms ran with their activations."""
     torch.manual_seed(1)
     x = torch.randn(3, 4, 5, 5, dtype=torch.float64, requires_grad=True)
-    out = (call or model)(x * 1)
-    fused = sum(n.name() == "SafeBatchNormActBackward" for n in graph.walk([out.grad_fn], set()))
+    with calls.recording() as records:
+        out = (call or model)(x * 1)
+    fused = sum(record.activated for record in records.values())
     grads = torch.autograd.grad(
         out, [x, *model.parameters()], torch.randn_like(out), allow_unused=True
     )
@@ -116,13 +118,27 @@ def test_other_dimensions_residuals_and_nesting():
     check(nn.Sequential(nn.Flatten(2), nn.BatchNorm1d(4), nn.Identity(), nn.ReLU()), 1)
     check(nn.Sequential(nn.Unflatten(2, (5, 1)), nn.BatchNorm3d(4), nn.SiLU()), 1)
     check(nn.Sequential(nn.Sequential(nn.BatchNorm2d(4)), nn.ReLU()), 1)
-    check(Residual(), 2)
-    check(Residual(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))), 2)
-    check(block(lambda self, x: F.leaky_relu(x + self.bn(x), 0.3, inplace=True)), 1)
-    check(
-        block(lambda self, x: F.relu(self.inner(x)), inner=block(lambda self, x: self.bn(x) + x)), 1
-    )
-    check(safe_ops.convert(Residual()), 2)
+    check(Residual(), 1)
+    check(Residual(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))), 1)
+    check(block(lambda self, x: F.leaky_relu(x + self.bn(x), 0.3, inplace=True)), 0)
+    check(safe_ops.convert(Residual()), 1)
+
+
+def test_each_norm_runs_on_our_kernels_and_a_sums_relu_may_be_overwritten():
+    model = fuse(Residual(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)))).double()
+    stock = revert(copy.deepcopy(model))
+    wanted = step(stock, lambda x: stock(x) + 1)
+    torch.testing.assert_close(step(model, lambda x: model(x).add_(1))[0][1][0], wanted[0][1][0])
+    out = model(torch.randn(3, 4, 5, 5, dtype=torch.float64))
+    names = [node.name() for node in graph.walk([out.grad_fn], set())]
+    assert names.count("SafeBatchNormActBackward") == 3
+
+
+def test_only_the_container_runs_a_pair_as_one_op():
+    model, x = fuse(pair()), torch.randn(3, 4, 5, 5)
+    assert model(x).grad_fn.name() == "SafeBatchNormActBackward"
+    assert model[0](x).min() < 0
+    assert model[1](model[0](x)).grad_fn.name() == "SafeNormActivationBackward"
 
 
 def _second_user(self, x):
@@ -157,27 +173,28 @@ class Shifted(nn.ReLU):
         return super().forward(x - 1)
 
 
-def test_what_cannot_be_proved_is_left_alone():
-    for forward in (_second_user, _adds_into_the_residual, _broadcasts, _shares_a_norm):
+def test_other_uses_of_the_norms_output():
+    check(block(_second_user), 1)
+    for forward in (_adds_into_the_residual, _broadcasts, _shares_a_norm):
         check(block(forward), 0)
     check(block(lambda self, x: F.silu(self.bn(x) + x)), 0)
     check(nn.Sequential(Doubled(4), nn.ReLU()), 0)
     check(pair(Shifted), 0)
     check(pair(nn.Tanh), 0)
     norm = nn.BatchNorm2d(4)
-    check(nn.Sequential(norm, nn.ReLU(), norm, nn.Tanh()), 0)
+    check(nn.Sequential(norm, nn.ReLU(), norm, nn.Tanh()), 1)
 
 
 @pytest.mark.parametrize(
     ("change", "fused"),
     [
         (lambda m: setattr(m, "drops", True), 1),
-        (lambda m: setattr(m.eval(), "drops", True), 2),
+        (lambda m: setattr(m.eval(), "drops", True), 1),
         (lambda m: setattr(m, "relu", nn.Tanh()), 0),
         (lambda m: setattr(m, "downsample", nn.Dropout()), 1),
         (lambda m: setattr(m.relu, "forward", torch.sin), 0),
-        (lambda m: setattr(m.bn1, "forward", torch.sin), 1),
-        (lambda m: m.bn1.register_forward_hook(lambda _, x, y: y * 2), 1),
+        (lambda m: setattr(m.bn1, "forward", torch.sin), 0),
+        (lambda m: m.bn1.register_forward_hook(lambda _, x, y: y * 2), 0),
         (lambda m: m.bn2.register_forward_pre_hook(lambda _, x: x[0].sin()), 1),
         (lambda m: m.relu.register_forward_pre_hook(lambda _, x: x[0] - 1), 0),
         (
@@ -185,10 +202,10 @@ def test_what_cannot_be_proved_is_left_alone():
                 m.bn1.register_full_backward_hook(lambda *_: None)
                 and setattr(m.relu, "inplace", False)
             ),
-            1,
+            0,
         ),
-        (lambda m: m.register_forward_hook(lambda _, x, y: y * 2), 2),
-        (lambda m: nn.utils.parametrize.register_parametrization(m.bn1, "weight", nn.Tanh()), 1),
+        (lambda m: m.register_forward_hook(lambda _, x, y: y * 2), 1),
+        (lambda m: nn.utils.parametrize.register_parametrization(m.bn1, "weight", nn.Tanh()), 0),
     ],
 )
 def test_a_later_change_gives_the_unfused_models_result(change, fused):
@@ -215,15 +232,6 @@ def test_whatever_watches_every_call_sees_tensors(monkeypatch):
     check(pair(), 1)
 
 
-def test_stand_in_that_strays_is_the_norms_result_or_an_error():
-    x = torch.randn(4, 3)
-    call = x, None, None, None, None, True, 0.1, 1e-5
-    assert_equal(torch.cat([deferred.Result(*call)]).sin(), F.batch_norm(*call).sin())
-    stray = deferred.Result(*call)
-    with torch.no_grad(), pytest.raises(RuntimeError, match="not foreseen"):
-        stray.sin()
-
-
 def test_errors_are_stocks():
     for x, message in [
         (torch.ones(2, 4), "expected 4D"),
@@ -236,11 +244,14 @@ def test_errors_are_stocks():
 def test_types_and_keys_stay_and_revert_undoes_it():
     model = Residual().double()
     wanted, layout = step(copy.deepcopy(model))[0], repr(model)
-    assert fuse(model, exclude="bn1") is model and repr(model) == layout
+    assert fuse(model, exclude="bn2") is model and repr(model) == layout
     assert step(copy.deepcopy(model))[1] == 1
     assert_equal(step(revert(model)), (wanted, 0))
     gc.collect()
     assert nn.BatchNorm2d not in norms._marks
+    assert not hasattr(nn.Sequential.forward, "__wrapped__") or list(norms._marks)
+    with pytest.warns(RuntimeWarning, match="no norm that it covers"):
+        fuse(nn.GroupNorm(1, 4))
     with pytest.raises(ValueError, match="fuse: exclude names 'bn3'"):
         fuse(model, exclude="bn3")
 
@@ -250,7 +261,7 @@ def test_survives_copies_and_pickles():
     torch.save(model, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded):
-        assert step(twin)[1] == 2
+        assert step(twin)[1] == 1
 
 
 def test_format_4_loads():
@@ -277,7 +288,7 @@ def test_guards_recompute_and_checkpoints_change_no_bit(way, reentrant):
 
     (got, count), (wanted, _) = step(twin, call), step(model)
     assert_equal(got[:2], wanted[:2])
-    assert count == 4
+    assert count == 2
 
 
 def test_recompute_drops_the_output():
@@ -313,3 +324,74 @@ def test_tracers_get_the_stock_model():
 def test_with_no_extension_it_changes_nothing():
     use_backend("torch")
     check(Residual(), 0)
+
+
+def _with(change):
+    model = pair()
+    change(model[0])
+    return model
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: _with(lambda norm: delattr(norm.eval(), "num_batches_tracked")),
+        lambda: _with(lambda norm: setattr(norm, "training", 1)),
+        lambda: pair(lambda: nn.Hardtanh(0, 6)),
+    ],
+)
+def test_unusual_layers_run_as_in_stock(model):
+    check(model(), 1)
+
+
+def test_sparse_residual_goes_to_stock():
+    def forward(self, x):
+        return F.relu(self.bn(x).flatten(1) + torch.eye(3, 100, dtype=x.dtype).to_sparse_csr())
+
+    check(block(forward), 0)
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.LeakyReLU, nn.SiLU, nn.Hardswish])
+@pytest.mark.parametrize("call", [lambda m, x: m(x), lambda m, x: m[1](m[0](x))])
+def test_nan_gets_stocks_slope(activation, call):
+    x, model = torch.randn(4, 4, 8, 8), pair(activation).eval()
+    x[1, 1, 0, 0] = torch.nan
+    x.requires_grad_()
+    grads = [torch.autograd.grad(call(m, x).sum(), x) for m in (fuse(copy.deepcopy(model)), model)]
+    torch.testing.assert_close(*grads, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.LeakyReLU, nn.SiLU, nn.Hardswish])
+def test_gradient_penalty_peaks_no_higher_than_stocks(dtype, activation):
+    model = nn.Sequential(*(layer for _ in range(6) for layer in pair(activation)))
+    x = torch.randn(16, 4, 32, 32, dtype=dtype, requires_grad=True)
+
+    def run():
+        (grad,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        torch.autograd.grad(grad.square().sum(), model.parameters())
+
+    stocks = live_and_peak(run, DEVICE)[1]
+    fuse(model)(x)
+    assert live_and_peak(run, DEVICE)[1] <= 1.01 * stocks
+
+
+def test_another_model_compiles_as_it_did():
+    def looping(layers, x):
+        for layer in layers:
+            x = layer(x)
+            torch._dynamo.graph_break()
+        return x
+
+    def graphs():
+        found, x = [], torch.randn(2, 4, 3, 3)
+        options = {"backend": lambda graph, _: found.append(len(graph.graph.nodes)) or graph}
+        torch.compiler.reset()
+        torch.compile(looping, **options)([pair(), nn.BatchNorm2d(4)], x)
+        torch.compile(pair(), **options)(x)
+        return found
+
+    gc.collect()
+    before, other = graphs(), fuse(pair())
+    other(torch.randn(2, 4, 3, 3))
+    assert graphs() == before != []

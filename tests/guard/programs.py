@@ -275,8 +275,8 @@ def run(program, plainly=False):
 
 
 def oracle(program):
-    # Our in-place ops refuse to spare a producer under hooks that are not a guard's.
-    with mock.patch.object(producers, "_is_spared_by_its_hooks", lambda slot: True), copy_all():
+    # Our in-place ops refuse to overwrite a producer's output under hooks that are not a guard's.
+    with mock.patch.object(producers, "_do_its_hooks_allow_it", lambda slot: True), copy_all():
         return run(program, plainly=True)
 
 

@@ -13,7 +13,7 @@ def stand_in_compiler(folder, before_linking="true", version="1.0"):
     compiler, log = folder / "c++", folder / "links"
     cpu, saved = (
         shlex.quote(module.__file__)
-        for module in (native.load_cpu(), native_engine.load().extension)
+        for module in (native.load_cpu(), native_engine.load()._extension)
     )
     compiler.write_text(f"""#!/bin/sh
 [ "$1" = --version ] && exec echo {version}

@@ -31,6 +31,6 @@ def _writable(whole: Tensor, pieces: list[Tensor]) -> list[Tensor]:
     return pieces
 
 
-def install(extension: Any) -> hooks.Hook:
-    hooks.SPLIT_OPS.install(_writable, extension)
+def install(override_natively: Any) -> hooks.Hook:
+    hooks.SPLIT_OPS.install(_writable, override_natively)
     return hooks.SPLIT_OPS

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch as internals
+from ..._autograd import slots
 from ..._autograd.graph import engine_call
 from ..._autograd.tensors import storage_of
 from ..._saved import callers, records, sites
@@ -27,7 +28,7 @@ class SavedTensor:
         self.last_op, self._first_write = log.last_op, log.follow(tensor)
         self.record, self.storage = record, record.storage
         self.live, self.keep_alive = record.live, record.keep_alive
-        self.saved_site, self.is_spared = sites.here(), False
+        self.saved_site, self.may_be_overwritten = sites.here(), False
         self.leaf = weakref.ref(tensor) if internals.base_of(tensor).is_leaf else None
         self.callers = Callers()
         self.first_backward: int | None = None  # The first that has unpacked it.
@@ -64,8 +65,8 @@ class SavedTensor:
         if node is None:  # An op saves its output just after it writes.
             name = re.sub(r"^.*::|\..*|_", "", self.last_op.title())
             return name if is_output and name else "an in-place op", is_output
-        if "result" in internals.slot_names(type(node)):
-            is_output = is_output or internals.slots(node, "result")[0].data is self
+        if "result" in internals.slot_names(node.__class__):
+            is_output = is_output or slots.of(node, "result")[0].data is self
         return re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2]), is_output
 
     def kind(self, saver: str, is_output: bool, written: int) -> str:

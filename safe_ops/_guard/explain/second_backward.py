@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ... import _torch as internals
+from ..._autograd import slots
 from ..._autograd.graph import walk
 from ..._saved import sites
 from .. import advice
@@ -34,7 +35,7 @@ def explain(site: int, losses: list[Tensor]) -> Account:
         for node in walk(roots, set())
         if not newest or internals.sequence_number(node) < newest
     )
-    freed = [node for node in older if internals.was_freed(node)]
+    freed = [node for node in older if slots.was_freed(node)]
     born = freed and node_lines.entry_of(entries, min(map(internals.sequence_number, freed)))
     earlier = [b for b in history.since(born.tick if born else 0) if not b.retains_graph]
     if not roots or not earlier:
@@ -52,7 +53,7 @@ def explain(site: int, losses: list[Tensor]) -> Account:
         boundary = node_lines.first_node_after(entries, backward.tick)
         # A frozen model has no weight by which its new forward could be known.
         for is_forward in (carried.reads(None), lambda _: is_loop and is_stale):
-            if node := carried.find(roots, entries, boundary, is_forward, internals.was_freed):
+            if node := carried.find(roots, entries, boundary, is_forward, slots.was_freed):
                 made, about, cure = carried.account(node, entries, is_retained=False)
                 return Account([*about, *facts], cure, made)
     made = node_lines.site_of(node_lines.entry_of(entries, internals.sequence_number(roots[0])))

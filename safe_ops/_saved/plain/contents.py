@@ -6,7 +6,6 @@ write it.
 """
 
 import contextlib
-import functools
 import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,14 +17,9 @@ from ... import _torch as internals
 from ..._autograd.tensors import storage_of
 from ..._kernels import layout
 from .. import sharing
-from ..cheap_ops import CHEAP_OPS
+from ..cheap_ops import LIMITS, replay_of
 from . import settings
 from .writes import written_by
-
-_OURS = "safe_ops::activate"
-_FUSED_NORM = "safe_ops::fused_batch_norm"
-_MOST_DEPTH = 24
-SMALL = 16  # A tensor that is this many times smaller than another costs nothing beside it.
 
 
 class Region(NamedTuple):
@@ -129,25 +123,6 @@ def _is_ordinary(tensor: Tensor) -> bool:
     )
 
 
-@functools.cache
-def _functional(op: Any) -> Any:
-    """The op to replay in the place of this one, or None."""
-    space, _, name = op.name().partition("::")
-    name, _, overload = name.partition(".")
-    if f"{space}::{name}" == _FUSED_NORM:  # The overload that updates no statistics.
-        return op.overloadpacket.default
-    name = name if name.endswith("__") else name.removesuffix("_")
-    found: Any = getattr(
-        getattr(getattr(torch.ops, space), name, None), overload or "default", None
-    )
-    if found is None or torch.Tag.nondeterministic_seeded in found.tags:
-        return None
-    arguments = list(internals.arguments_of(found))
-    is_alike = arguments == [(name, False) for name, _ in internals.arguments_of(op)]
-    is_cheap = torch.Tag.pointwise in found.tags or f"{space}::{name}" in (*CHEAP_OPS, _OURS)
-    return found if is_alike and is_cheap else None
-
-
 class RecordingMode(internals.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -184,7 +159,7 @@ class RecordingMode(internals.DispatchMode):
         if (
             not contents
             and _is_ordinary(value)
-            and value.untyped_storage().nbytes() * (SMALL // 4) <= largest
+            and value.untyped_storage().nbytes() * (LIMITS.small // 4) <= largest
         ):
             held = Held(bytes_of(value).clone())
             contents = Contents(len(held.memory), held=held)
@@ -210,7 +185,7 @@ class RecordingMode(internals.DispatchMode):
         # may go on writing its result, through a pointer that it has kept.
         records = (torch.is_grad_enabled() or space == "safe_ops") and space in ("aten", "safe_ops")
         records = records and internals.running_backward() < 0 and not internals.in_tracing_mode()
-        op = _functional(func) if records else None
+        op = replay_of(func.name()) if records else None
         with internals.outside_dispatch_modes():
             call = self._call(op, args, kwargs) if op else None
             results = [tensor for tensor in written if self.find(tensor)]
@@ -242,7 +217,7 @@ def _is_fresh(value: Any) -> bool:
 
 def _give_recipe(contents: Contents, out: Tensor, call: Call) -> None:
     depth = 1 + max(operand.contents.depth for operand in call.operands)
-    if depth <= _MOST_DEPTH and out.nbytes == contents.bytes and layout.is_dense(out):
+    if depth <= LIMITS.most_depth and out.nbytes == contents.bytes and layout.is_dense(out):
         moved = out.nbytes + sum(
             min(o.contents.bytes, o.region.shape.numel() * o.region.dtype.itemsize)
             for o in call.operands

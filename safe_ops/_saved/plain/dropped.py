@@ -8,15 +8,9 @@ from torch import Tensor
 
 from ... import _torch as internals
 from ..._autograd.stand_ins import overwritten
+from ..cheap_ops import LIMITS
 from . import settings
-from .contents import SMALL, Contents, Operand, Region, bytes_of, stream_of
-
-# A tensor is kept if rebuilding it would move more than this many times its bytes.
-_MOST_MOVED = 12
-_MOST_STEPS = 64
-# A slice that is a smaller part of its storage is kept. Each of many slices might otherwise have
-# all of the storage rebuilt or cloned for it.
-_MOST_PARTS = 8
+from .contents import Contents, Operand, Region, bytes_of, stream_of
 
 
 class _Planner:
@@ -30,17 +24,17 @@ class _Planner:
 
     def through_recipe(self, contents: Contents) -> bool:
         recipe, self._tried = contents.recipe, self._tried + 1
-        if not recipe or recipe.stream != self._stream or self._tried > _MOST_STEPS:
+        if not recipe or recipe.stream != self._stream or self._tried > LIMITS.most_steps:
             return False
         self.moved += recipe.moved
         self.steps.append(contents)
         operands = (operand.contents for operand in recipe.call.operands)
-        return self.moved <= _MOST_MOVED * self._size and all(map(self._reach, operands))
+        return self.moved <= LIMITS.most_moved * self._size and all(map(self._reach, operands))
 
     def _reach(self, contents: Contents) -> bool:
         if contents in self.steps or contents in self.sources:
             return True
-        is_free = contents.is_kept or contents.bytes * SMALL <= self._size
+        is_free = contents.is_kept or contents.bytes * LIMITS.small <= self._size
         is_alive = contents.held() is not None or contents.memory() is not None
         if contents.held() is None and not (is_alive and is_free):
             sources, steps, moved, added = (
@@ -117,7 +111,7 @@ class Dropped:
         is_join = recipe and len(recipe.call.operands) > 1 and recipe.moved <= 2 * contents.bytes
         can = (
             contents.held() is None
-            and tensor.nbytes * _MOST_PARTS >= contents.bytes
+            and tensor.nbytes * LIMITS.most_parts >= contents.bytes
             and plan.through_recipe(contents)
         )
         if not can or plan.added * (1 if is_join else 2) > contents.bytes:
@@ -151,7 +145,7 @@ class Dropped:
         if self._is_overwritten():
             raise overwritten(self._region.dtype, self._region.shape, "is at a later version")
 
-    def spare(self) -> None:
+    def allow_overwrite(self) -> None:
         """It needs nothing of the memory that it had."""
         was_overwritten = self._is_overwritten()
         self._is_overwritten = lambda: was_overwritten

@@ -44,7 +44,7 @@ def _latest_backward() -> int:
 
 
 class PlainEngine:
-    extension = None
+    run_node = override_split = None
 
     def __init__(self) -> None:
         self.now: Callable[[], int] = itertools.count(1).__next__
@@ -106,7 +106,7 @@ class PlainEngine:
 
         handle = function.register_hook(OwnHook(after))
 
-    def quick_hooks(self, copies: _CopyLog, pack: Any, unpack: Any) -> Hooks:
+    def fast_hooks(self, copies: _CopyLog, pack: Any, unpack: Any) -> Hooks:
         return pack, unpack
 
     def unobserved(self, function: Callable[..., Any]) -> Callable[..., Any]:

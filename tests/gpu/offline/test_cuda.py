@@ -56,7 +56,7 @@ def without_nvcc(code, cache):
 @pytest.fixture(scope="module")
 def nvrtc_cache(tmp_path_factory):
     cache = tmp_path_factory.mktemp("nvrtc")
-    for library in (native.load_cpu(), native_engine.load().extension):
+    for library in (native.load_cpu(), native_engine.load()._extension):
         shutil.copy(library.__file__, cache)
     run = without_nvcc("sys.exit(__main__.main(['build', '--cuda-arch', '8.0', '9.0']))", cache)
     assert "using NVRTC" in run.stdout and run.stderr.count("compiling its nvrtc") == 2
