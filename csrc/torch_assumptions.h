@@ -26,12 +26,13 @@ inline bool is_ordinary(const at::Tensor& t) {
   return kOrdinary.isSupersetOf(t.key_set());
 }
 
-// No tracer or transform is waiting to see the ops that run. A dispatch mode may be.
+// No tracer or transform is waiting to see the ops that run. A dispatch mode may be,
+// and so may the mode of is_grads_batched, which only forbids random numbers.
 inline bool thread_is_untraced() {
   using c10::DispatchKey;
   using Key = c10::impl::TorchDispatchModeKey;
   const c10::DispatchKeySet modes(
-      {DispatchKey::Python, DispatchKey::PythonTLSSnapshot});
+      {DispatchKey::Python, DispatchKey::PythonTLSSnapshot, DispatchKey::VmapMode});
   for (const Key key : {Key::FAKE, Key::PROXY, Key::FUNCTIONAL})
     if (c10::impl::TorchDispatchModeTLS::get_mode(key)) return false;
   return (c10::default_included_set | modes)

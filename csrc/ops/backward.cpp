@@ -15,6 +15,15 @@ std::atomic<WriteListener> write_listener{nullptr};
 std::atomic<Recorder> recorder{nullptr};
 PerDevice<bool> served_devices;
 
+struct Producer {
+  bool saves, saves_result;
+};
+thread_local std::unordered_map<const std::type_info*, Producer> producers;
+
+const NodePointer& producer_of(const at::Tensor& x) {
+  return x.is_view() ? x._base().grad_fn() : x.grad_fn();
+}
+
 // No tracer, transform or dispatch mode is waiting to see the ops that run.
 bool thread_is_plain() {
   return c10::default_included_set.isSupersetOf(
@@ -45,11 +54,21 @@ bool is_served(const at::Tensor& x) {
          kernel_type(x.scalar_type());
 }
 
-// A saved output is one more tensor on the storage. A guard has a weak reference.
+void describe_producer(const at::Tensor& x, bool saves, bool saves_result) {
+  const autograd::Node& node = *producer_of(x);
+  producers[&typeid(node)] = {saves, saves_result};
+}
+
 bool may_be_saved(const at::Tensor& x) {
-  if (!is_recording() || !is_served(x) || !(x.is_view() ? x._base() : x).grad_fn())
-    return false;
-  return int(x.storage().use_count()) > 1 + x.is_view() || is_weakly_held(x.storage());
+  const autograd::Node* node =
+      is_recording() && is_served(x) ? producer_of(x).get() : nullptr;
+  if (!node) return false;
+  const auto known = producers.find(&typeid(*node));
+  if (known == producers.end() || known->second.saves_result) return true;
+  // What else it has saved is one more tensor on the storage. A guard has a weak
+  // reference.
+  return known->second.saves && (int(x.storage().use_count()) > 1 + x.is_view() ||
+                                 is_weakly_held(x.storage()));
 }
 
 bool is_recording() {
@@ -137,7 +156,7 @@ void Backward::attach(const NodePointer& node, const at::Tensor& out, bool inpla
                       const Tensors& kept) {
   auto& backward = static_cast<Backward&>(*node);
   if (inplace) {
-    backward.producer_ = (out.is_view() ? out._base() : out).grad_fn();
+    backward.producer_ = producer_of(out);
     autograd::rebase_history(out, node);
   } else {
     autograd::set_history(out, node);

@@ -19,6 +19,8 @@ bool is_served(const at::Tensor& x);
 // Whether the node that made x may have saved it. If so, Python must hand that node a
 // copy before it asks for an op in place.
 bool may_be_saved(const at::Tensor& x);
+// Only Python can see what a type of node saves, so it says that once it has looked.
+void describe_producer(const at::Tensor& x, bool saves, bool saves_result);
 
 // The fused batch norm's kernels are checked apart.
 void serve_norms(c10::Device device, bool served);

@@ -59,12 +59,12 @@ at::Tensor gated_by_kernels(const Share& share, const SavedNorm& norm) {
 }
 
 // Only the kernel finds the side of a kink exactly as forward did.
-at::Tensor is_blocked(const Share& share, const SavedNorm& norm) {
+at::Tensor passes(const Share& share, const SavedNorm& norm) {
   const Unseen unseen;
   const auto options = norm.statistics.options().dtype(share.grad.scalar_type());
   const at::Tensor ones =
       norm.statistics.new_ones({}, options).expand(share.grad.sizes());
-  return gated_by_kernels({ones, share.mask, share.order, share.act, 0}, norm).eq(0);
+  return gated_by_kernels({ones, share.mask, share.order, share.act, 0}, norm).ne(0);
 }
 
 // The arguments of stock's norm, in the type of the statistics.
@@ -104,11 +104,15 @@ at::Tensor gated(const Share& share, const SavedNorm& norm,
     const at::Tensor z = before_activation(norm), sigmoid = z.sigmoid();
     return grad.mul(sigmoid).mul(z.mul(sigmoid.neg().add(1)).add(1));
   }
-  const at::Tensor blocked = is_blocked(share, norm);
-  return anchored(share.act == Act::kLeakyRelu
-                      ? at::where(blocked, grad.mul(share.slope), grad)
-                      : at::where(blocked, 0, grad),
-                  anchors, blocked);
+  // Our own op keeps one bit for each element, where stock's would keep a byte.
+  const at::Tensor bits = passes(share, norm);
+  const bool leaks = share.act == Act::kLeakyRelu;
+  const int formula = leaks ? Formulas::code<Leak>() : Formulas::code<Select>();
+  at::Tensor out = try_activate(grad, {formula, share.slope, 0}, false, bits);
+  if (!out.defined())
+    out =
+        leaks ? at::where(bits, grad, grad.mul(share.slope)) : at::where(bits, grad, 0);
+  return anchored(out, anchors, bits);
 }
 
 void norm_gradients(const Share& share, const SavedNorm& norm,

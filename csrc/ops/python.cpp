@@ -214,6 +214,7 @@ void bind_autograd(py::module_& module) {
   module.def("connect_readers",
              [](py::object judge) { judge_overwrite = std::move(judge); });
   module.def("note_reader", readers::note);
+  module.def("describe_producer", describe_producer);
   module.def("note_kept", readers::note_kept);
   // Python is shown these from torch 2.10.
   module.def("hooks_of_slot", [](const torch::autograd::SavedVariable& slot) {

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from .. import _torch as internals
 from .._autograd import reader_hooks, readers
 from .._autograd.producers import copy_for_producer
 from .._kernels import native
@@ -28,6 +29,8 @@ def before_write(input: Any) -> None:
     """Call this before asking for an op in place."""
     if ops.may_be_saved(input):
         copy_for_producer(input)
+        names = internals.slot_names(internals.base_of(input).grad_fn.__class__)
+        ops.describe_producer(input, bool(names), "result" in names)
 
 
 def _decline(*_: Any) -> None:

@@ -13,18 +13,19 @@ from .._autograd.tensors import storage_of
 from . import exemptions, sharing, sites
 from .records import Culprit, share_memory, unexpanded
 
+# With no tracker of writes, the producer is read from grad_fn, which is safe only so often between
+# one backward and the next: see running_node().
+_nodes_seen = 0
+
 
 class Snapshot:
     """A copy made at save time, for a tensor whose writes could go unheard."""
-
-    # With no tracker of writes, the producer is read from grad_fn, which is safe only so often
-    # between one backward and the next: see running_node().
-    _nodes_seen = 0
 
     def __init__(
         self, tensor: Tensor, tick: int, write_tracker: Any = None, is_lazy: bool = False
     ) -> None:
         """``write_tracker`` is a record of the native engine that only learns who writes."""
+        global _nodes_seen
         base: Any = internals.base_of(tensor)
         self.write_tracker = write_tracker
         self.storage = storage_of(tensor)
@@ -37,8 +38,8 @@ class Snapshot:
         self.is_unread = False  # Only its node can tell: see exemptions.py.
         self.producer = self.write_tracker.producer if self.write_tracker else -1
         node = None
-        if not self.write_tracker and not base.is_leaf and Snapshot._nodes_seen < graph.MOST_SHOWN:
-            Snapshot._nodes_seen += 1
+        if not self.write_tracker and not base.is_leaf and _nodes_seen < graph.MOST_SHOWN:
+            _nodes_seen += 1
             self.producer = internals.sequence_number(node := base.grad_fn)
         self.saved_at, self.saved_site = tick, sites.here()
         self.heard = Culprit()  # With no tracker, others fill this in.
@@ -68,7 +69,8 @@ class Snapshot:
     for_backward = live
 
     def copy(self) -> Tensor:
-        Snapshot._nodes_seen = 0  # A backward has come.
+        global _nodes_seen
+        _nodes_seen = 0  # A backward has come.
         return self._copy
 
     def count_copy(self, totals: dict[int, tuple[int, int]]) -> None:

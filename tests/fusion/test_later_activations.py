@@ -134,8 +134,9 @@ def test_under_guards_and_checkpoints(act, context, reentrant):
 
 def test_layer_that_feeds_both_kinds_repeats_its_choice_in_a_checkpoint():
     def program(norm, x):
+        out = x
         for act in (F.silu, F.relu, F.silu):
-            x = x + (out := checkpoint(lambda t, a=act: a(norm(t)), x, use_reentrant=False))
+            out = out + checkpoint(lambda t, a=act: a(norm(t)), out, use_reentrant=False)
         return gradients(out, norm, x)
 
     compare(program)

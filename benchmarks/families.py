@@ -1,0 +1,110 @@
+"""How many norms ``fuse()`` fuses, in one model of each of timm's and torchvision's families.
+
+``python -m benchmarks.families [TEXT]`` also compares each with stock in float64, and exits with 1
+if any differs.
+"""
+
+import copy
+import functools
+import re
+import sys
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import timm
+import torch
+import torchvision
+from torch import nn
+
+import safe_ops
+from safe_ops._autograd import graph
+from safe_ops._fusion import calls
+from safe_ops._fusion.norms import fuse_layer
+
+_SMALL = re.compile(r"atto|femto|pico|nano|tiny|ti|xx?s|small|micro|mini|lite|_s|_t|0|1[0-8]|26")
+_ACTIVATION = re.compile(r"(Relu|Hardtanh|LeakyRelu|Silu|Hardswish)Backward\d")
+_MOST_TRIED = 5
+
+
+def _families() -> Iterator[tuple[str, Callable[[str], nn.Module], list[str]]]:
+    for module in timm.list_modules():
+        yield f"timm/{module}", timm.create_model, timm.list_models(module=module)
+    names = defaultdict(list)
+    for name in torchvision.models.list_models(torchvision.models):
+        names[torchvision.models.get_model_builder(name).__module__.rpartition(".")[2]].append(name)
+    for module, listed in names.items():
+        yield f"torchvision/{module}", torchvision.models.get_model, listed
+
+
+def _size(create: Callable[[str], nn.Module], name: str) -> float:
+    """Its number of weights, or infinity if it has no norm that is covered."""
+    try:
+        with torch.device("meta"):
+            model = create(name)
+    except (RuntimeError, NotImplementedError):  # Its constructor reads a value.
+        model = create(name)
+    model.apply(fuse_layer)
+    has_norms = any(map(calls.is_marked, model.modules()))
+    return sum(p.numel() for p in model.parameters()) if has_norms else torch.inf
+
+
+def _step(model: nn.Module, x: torch.Tensor) -> tuple[Any, int]:
+    """The results, and how many of stock's norms feed a covered activation."""
+    torch.manual_seed(0)
+    out = model(x)
+    loss = (out[0] if isinstance(out, tuple) else out).sub(1).square().mean()
+    fed = {
+        source
+        for node in graph.walk([loss.grad_fn], set())
+        for source in graph.inputs_of(node)
+        if _ACTIVATION.fullmatch(node.name()) and source.name() == "NativeBatchNormBackward0"
+    }
+    grads = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    return (loss, grads, model.state_dict()), len(fed)
+
+
+def main(only: str = "") -> int:
+    warnings.simplefilter("ignore")
+    totals, failures = Counter[str](), 0
+    print("| model | norms | on our kernels | that feed a covered activation | fused | as stock |")
+    print("|---|---|---|---|---|---|")
+    for family, create, names in (each for each in _families() if only in each[0]):
+        likely = sorted(names, key=lambda name: (not _SMALL.search(name), len(name)))[:_MOST_TRIED]
+        size = functools.cache(functools.partial(_size, create))
+        if not likely or size(name := min(likely, key=size)) == torch.inf:
+            continue
+        stock = create(name).double()
+        config = getattr(stock, "pretrained_cfg", {})
+        is_fixed = config.get("fixed_input_size") or re.search("inception|maxvit|nasnet", name)
+        side = (
+            config.get("input_size", [299 if "inception" in name else 224])[-1] if is_fixed else 64
+        )
+        x, fused = torch.randn(3, 3, side, side).double(), safe_ops.fuse(copy.deepcopy(stock))
+        with calls.recording() as records:
+            (wanted, feeding), (got, _) = _step(stock, x), _step(fused, x)
+        try:
+            torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-7)
+            verdict = "yes"
+        except AssertionError as error:
+            verdict, failures = " ".join(str(error).split()), failures + 1
+        counts = {
+            "norms": sum(hasattr(layer, "running_var") for layer in stock.modules()),
+            "ran": sum(record.ran for record in records.values()),
+            "feeding": feeding,
+            "fused": sum(record.activated for record in records.values()),
+        }
+        totals.update(counts, models=1)
+        print(
+            f"| {family}: {name} |",
+            *(f"{n} |" for n in counts.values()),
+            f"{verdict} |",
+            flush=True,
+        )
+    print(f"| all {totals.pop('models')} |", *(f"{n} |" for n in totals.values()), "|")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
