@@ -35,7 +35,7 @@ test-models: $(VENV)/has-test $(VENV)/has-models native
 test-suites: $(VENV)/has-test $(VENV)/has-suites native
 	$(PYTEST) tests/suites $(ARGS)
 
-test-cuda-offline: $(VENV)/has-test native
+test-cuda-offline: $(VENV)/has-test $(VENV)/has-bench native
 	$(PYTEST) tests/gpu/offline $(ARGS)
 
 test-windows:

@@ -4,6 +4,7 @@
 if any differs.
 """
 
+import contextlib
 import copy
 import functools
 import re
@@ -50,11 +51,21 @@ def _size(create: Callable[[str], nn.Module], name: str) -> float:
     return sum(p.numel() for p in model.parameters()) if has_norms else torch.inf
 
 
+def _images(model: nn.Module) -> torch.Tensor:
+    """The smallest that the model takes, of a few usual sizes."""
+    own = getattr(model, "pretrained_cfg", {}).get("input_size", [299])[-1]
+    for side in (64, 128, 224):
+        with contextlib.suppress(RuntimeError, AssertionError, ValueError), torch.no_grad():
+            model(x := torch.randn(3, 3, side, side).double())
+            return x
+    return torch.randn(3, 3, own, own).double()
+
+
 def _step(model: nn.Module, x: torch.Tensor) -> tuple[Any, int]:
     """The results, and how many of stock's norms feed a covered activation."""
     torch.manual_seed(0)
     out = model(x)
-    loss = (out[0] if isinstance(out, tuple) else out).sub(1).square().mean()
+    loss = (sum(out[1:], out[0]) if isinstance(out, tuple) else out).sub(1).square().mean()
     fed = {
         source
         for node in graph.walk([loss.grad_fn], set())
@@ -76,12 +87,8 @@ def main(only: str = "") -> int:
         if not likely or size(name := min(likely, key=size)) == torch.inf:
             continue
         stock = create(name).double()
-        config = getattr(stock, "pretrained_cfg", {})
-        is_fixed = config.get("fixed_input_size") or re.search("inception|maxvit|nasnet", name)
-        side = (
-            config.get("input_size", [299 if "inception" in name else 224])[-1] if is_fixed else 64
-        )
-        x, fused = torch.randn(3, 3, side, side).double(), safe_ops.fuse(copy.deepcopy(stock))
+        x = _images(stock)
+        fused = safe_ops.fuse(copy.deepcopy(stock))
         with calls.recording() as records:
             (wanted, feeding), (got, _) = _step(stock, x), _step(fused, x)
         try:

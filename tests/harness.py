@@ -16,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from safe_ops._kernels import backends
 from safe_ops._saved import native
 
+from .forking import run_forked
+
 ROOT = Path(__file__).resolve().parent.parent
 DEVICE = os.environ.get("SAFE_OPS_TEST_DEVICE", "cpu")
 CAN_BUILD = sys.platform != "win32"
@@ -123,5 +125,14 @@ def python(*arguments, code=None, cwd=None, status=0, **changes):
         text=True,
         timeout=900,
     )
+    assert run.returncode == status, run.stdout + run.stderr
+    return run
+
+
+def forked(*arguments, code, cwd=".", status=0, **changes):
+    """The same, for code that needs only a clean process. See run_forked() for the limits."""
+    if os.name != "posix":
+        return python(*arguments, code=code, cwd=cwd, status=status, **changes)
+    run = run_forked(textwrap.dedent(code), arguments, environment(**changes), cwd, 900)
     assert run.returncode == status, run.stdout + run.stderr
     return run

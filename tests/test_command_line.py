@@ -2,7 +2,7 @@ import pytest
 
 from safe_ops._torch.names import NEWEST_TESTED
 
-from .harness import BACKENDS, ROOT, STOCK_ERROR, python
+from .harness import BACKENDS, ROOT, STOCK_ERROR, forked, python
 
 SCRIPT = """\
 import sys
@@ -40,7 +40,7 @@ def test_report_names_a_feature_that_fails_and_a_torch_that_is_untested():
         torch.__version__ = type(torch.__version__)("2.99.0")
         sys.exit(__main__.main([]))
     """
-    out = python(code=code, status=1, SAFE_OPS_BACKEND="torch").stdout
+    out = forked(code=code, status=1, SAFE_OPS_BACKEND="torch").stdout
     assert "self-check FAILED" in out and "passed" not in out and "This torch is newer" in out
     assert "the Safe modules: RuntimeError: its gradient differs" in out and "the ops" not in out
     assert "protect() cannot run on torch 2.99.0, which lacks torch._lazy_clone" in out

@@ -11,7 +11,7 @@ from torch.ao.quantization import fuse_modules
 import safe_ops
 from safe_ops import SafeReLU
 
-from .harness import BACKENDS, python
+from .harness import BACKENDS, forked
 
 ARGUMENTS = {"ReLU": (), "LeakyReLU": (), "Hardtanh": (), "ReLU6": (), "Dropout": ()}
 ARGUMENTS["Threshold"] = (0, 1)
@@ -84,4 +84,4 @@ def test_functions_may_be_assigned_to_stocks_names():
             safe_ops.patch(ops="all")
     """
     for name in {BACKENDS[0], "torch"}:
-        python(code=code, SAFE_OPS_BACKEND=name)
+        forked(code=code, SAFE_OPS_BACKEND=name)

@@ -10,7 +10,7 @@ import pytest
 import safe_ops
 from safe_ops._torch import hooks
 
-from .harness import BACKENDS, HAS_NATIVE_ENGINE, ROOT, needs_posix, python
+from .harness import BACKENDS, HAS_NATIVE_ENGINE, ROOT, forked, needs_posix, python
 
 PACKAGE = Path(safe_ops.__file__).parent
 NATIVE = [
@@ -26,6 +26,20 @@ NATIVE = [
     "STORAGE_RESIZE",
 ]
 PLAIN = ["SHARED_RESIZE", "COPY_ON_WRITE", "DISPATCH_MODE"]
+GUARDS = {"protect", "diagnose"}
+BLOCKS = {*GUARDS, "recompute"}
+# The features that must refuse to start without each of the other hooks. The rest must still work.
+USERS = {
+    **dict.fromkeys(["LAYER_ATTRIBUTES", "HOOK_BLOCKS", "PATCHED_OPS"], frozenset({"patch"})),
+    **dict.fromkeys(["TENSOR_HOOKS", "FUNCTION_CONTEXTS", "FUNCTION_METHODS"], GUARDS),
+    **dict.fromkeys(
+        ["SAVED_TENSOR_HOOKS", "HOOK_STACK_FUNCTIONS", "SAVED_TENSORS_PROPERTY"], BLOCKS
+    ),
+    **dict.fromkeys(["SAVE_FOR_BACKWARD", "SHARED_RESIZE", "COPY_ON_WRITE"], BLOCKS),
+    **dict.fromkeys(["SPLIT_OPS", "BACKWARD_HOOK_SETUP"], frozenset({"protect"})),
+    "FUNCTION_MODE": {"diagnose"},
+    "DISPATCH_MODE": {"diagnose", "recompute"},
+}
 
 
 def outcomes(names, backend):
@@ -55,9 +69,11 @@ def test_any_other_hook_that_is_never_called_stops_its_feature(backend):
     names = [name for name in names if hooks.TABLE[name].probe]  # No result rests on the others.
     if not (hooks.HAS_STORAGE_CALLBACK and hooks.SHARED_RESIZE.applies):
         names = [name for name in names if name != "SHARED_RESIZE"]  # The CPU can do without it.
-    for name, by_feature in outcomes(names, backend).items():
+    found = outcomes(names, backend)
+    assert list(found) == names and len(names) >= 13
+    for name, by_feature in found.items():
         texts = [text for listed in by_feature.values() for text in listed]
-        assert texts, name
+        assert {feature for feature, listed in by_feature.items() if listed} == USERS[name], name
         for text in texts:
             assert re.match(r"RuntimeError: safe_ops\.\w+\(\) cannot run on torch", text), text
             assert hooks.TABLE[name].target in text
@@ -82,7 +98,7 @@ def test_first_use_passes_in_any_state_and_starts_nothing(backend):
         leaf.register_hook(lambda _: print(torch._C._current_graph_task_id()))
         leaf.backward()
     """
-    assert python(code=code, SAFE_OPS_BACKEND=backend).stdout == "0\n"  # The first backward.
+    assert forked(code=code, SAFE_OPS_BACKEND=backend).stdout == "0\n"  # The first backward.
 
 
 def test_only_the_table_changes_torch():

@@ -2,6 +2,8 @@
 
 import ast
 import functools
+import inspect
+import json
 import re
 import sys
 import traceback
@@ -17,17 +19,49 @@ from torch.utils.checkpoint import checkpoint
 from safe_ops import _torch as internals
 from safe_ops._autograd import graph, slots
 
-from .harness import TORCHSCRIPT, EmptyMode
+from .harness import ROOT, TORCHSCRIPT, EmptyMode, needs_posix, python
 
 FOLDER = Path(internals.__file__).parent
 TREE = ast.parse("".join((FOLDER / name).read_text() for name in ("core.py", "private.py")))
 
 
-def test_every_function_has_its_behaviour_tested():
-    here = ast.walk(ast.parse(Path(__file__).read_text()))
-    tested = {node.attr for node in here if isinstance(node, ast.Attribute)}
-    defined = {node.name for node in TREE.body if isinstance(node, ast.FunctionDef)}
-    assert defined - tested == set()
+def callers_of(function):
+    """The tests of this file that call it, and need no fixture but monkeypatch."""
+    return [
+        test
+        for name, test in globals().items()
+        if name.startswith("test_")
+        and set(inspect.signature(test).parameters) <= {"monkeypatch"}
+        and re.search(rf"internals\.(\w+\.)?{function}\b", inspect.getsource(test))
+    ]
+
+
+def is_missed_when_it_does_nothing(function):
+    for module in (internals, internals.core, internals.private):
+        if hasattr(module, function):
+            setattr(module, function, lambda *_, **__: None)
+    for test in callers_of(function):
+        try:
+            test(*(pytest.MonkeyPatch() for _ in inspect.signature(test).parameters))
+        except (Exception, pytest.fail.Exception):
+            return True
+    return False
+
+
+@pytest.mark.slow
+@needs_posix
+def test_every_function_has_a_test_that_fails_without_it():
+    defined = [node.name for node in TREE.body if isinstance(node, ast.FunctionDef)]
+    code = """
+        import sys
+        from tests import forking, test_torch_internals as tests
+        forking.print_from_children(sys.argv[1:], tests.is_missed_when_it_does_nothing)
+    """
+    # Nothing of this name is replaced, so the tests that it finds show that a child can pass.
+    control = "HookStack._fields"
+    lines = python(control, *defined, code=code, cwd=ROOT).stdout.splitlines()
+    assert callers_of(control) and len(lines) == 1 + len(defined)
+    assert [name for name, is_missed in map(json.loads, lines) if not is_missed] == [control]
 
 
 def within(context, probe):
@@ -90,13 +124,14 @@ def test_probes_of_transforms_and_tracers():
 
 def test_dispatch_modes_are_hidden_from_and_left_in_any_order():
     x, lower, upper = torch.ones(2), Recorder(), Recorder()
-    lower.__enter__()
+    internals.enter_dispatch_mode(lower)
+    x.neg()
     with upper:
         with internals.outside_dispatch_modes(x):
             x.sin()
         internals.leave_dispatch_mode(lower)
         x.cos()
-    assert (lower.seen, upper.seen) == ([], [torch.ops.aten.cos.default])
+    assert (lower.seen, upper.seen) == ([torch.ops.aten.neg.default], [torch.ops.aten.cos.default])
     assert not internals.in_dispatch_mode()
 
 
@@ -332,6 +367,7 @@ def test_copy_on_write_and_who_holds_a_tensor():
     assert internals.is_copy_on_write(x) and internals.address_of(copy) == internals.address_of(x)
     x.add_(1)
     assert not internals.is_copy_on_write(x) and copy.sum() == 4
+    assert internals.address_of(x) == x.data_ptr()
 
 
 def test_probes_of_the_profiler_and_of_a_compiled_node():

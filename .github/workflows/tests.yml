@@ -25,16 +25,19 @@ jobs:
       matrix:
         include:
           - torch: -r requirements.txt
+            python: "3.15"
             targets: lint test test-slow test-models
-          - torch: torch==2.13.0
-            targets: test test-install
+          - torch: -r requirements.txt
+            python: "3.15"
+            targets: test-install
           - torch: torch==2.8.0
+            python: "3.10"
             targets: test
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       - uses: mamba-org/setup-micromamba@v2
         if: contains(matrix.targets, 'test-install')
       - run: sudo apt-get update && sudo apt-get install -y clang-16 qemu-user g++-aarch64-linux-gnu

@@ -10,6 +10,7 @@
 
 #include "backward.h"
 #include "fill.h"
+#include "operators.h"
 
 namespace safe_ops {
 namespace {
@@ -26,23 +27,6 @@ struct Stock {
   bool follows_grad;
 };
 std::array<Stock, Formulas::kCount> stocks{};
-
-// The second input is the addend, or the mask of a gated formula.
-Replay replay_of(const Call& call, const Order& order) {
-  return [call, order](std::vector<at::Tensor>& inputs, bool owns_first) {
-    const Traits& traits = traits_of(call.formula);
-    const at::Tensor& x = inputs[0];
-    const at::Tensor dense = in_order(x, order);
-    const at::Tensor out =
-        owns_first || !dense.is_same(x) ? dense : empty_in_order(x, order);
-    at::Tensor other, mask;
-    if (traits.binary) other = in_order(inputs[1].expand(x.sizes()), order);
-    if (traits.gate != Gate::kNone)
-      mask = traits.sets_bit ? inputs[1].clone() : inputs[1];
-    map(call, dense, other, 1, out, mask);
-    return out;
-  };
-}
 
 // The values of out, laid out as a pointwise op of (grad, out) would.
 at::Tensor in_layout_of(const at::Tensor& grad, const at::Tensor& out) {
@@ -219,28 +203,15 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
 
   const at::Tensor saved_order =
       record && !own_flags.defined() ? order_tensor(order) : at::Tensor();
-  at::Tensor mask, kept;
-  const auto kernels = [&] {
-    if (traits.gate != Gate::kNone) {
-      mask = spread_mask(operand, traits.gate == Gate::kBlock, x.sizes(), order);
-    } else if (record) {
-      mask = new_bytes(ceil_div(x.numel(), 8), x);
-    }
-    kept = own_flags.defined() ? folded(own_flags) : mask;
-    at::Tensor second = other;
-    if (second.defined())
-      second = in_order(second.sizes() == x.sizes() ? second : second.expand(x.sizes()),
-                        order);
-    map(call, is_in_order(x, order) ? x : out.copy_(x), second, 1, out, mask);
-  };
-  const auto run = [&](bool is_wanted) {
-    run_kernels(x, inplace, kernels);
-    if (!is_wanted) return Made{};
-    return Made{out, replay_of(call, order),
-                std::vector<at::Tensor>(traits.gate != Gate::kNone, mask)};
-  };
-  const std::array<at::Tensor, 2> inputs{x, other};
-  run_recorded({inputs.data(), size_t{1} + other.defined()}, record, run);
+  at::Tensor gate, kept;
+  {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    if (traits.gate != Gate::kNone)
+      gate = spread_mask(operand, traits.gate == Gate::kBlock, x.sizes(), order);
+    if (own_flags.defined()) kept = folded(own_flags);
+    const at::Tensor mask = call_map(call, x, other, gate, out, record);
+    if (!kept.defined()) kept = mask;
+  }
   if (!record) return out;
   Backward::attach(node, out, inplace, {kept, saved_order});
   watch_as_stock(static_cast<Backward&>(*node).watch, call.formula, inplace, x, out,

@@ -11,8 +11,6 @@ namespace {
 using autograd::variable_list;
 using c10::DispatchKey;
 
-std::atomic<WriteListener> write_listener{nullptr};
-std::atomic<Recorder> recorder{nullptr};
 PerDevice<bool> served_devices;
 
 struct Producer {
@@ -38,10 +36,6 @@ void announce(const Pointer& node) {
 }
 
 }  // namespace
-
-void set_write_listener(WriteListener listener) { write_listener = listener; }
-
-void set_recorder(Recorder given) { recorder = given; }
 
 void serve(c10::Device device, bool served) { served_devices[device] = served; }
 
@@ -93,22 +87,6 @@ bool can_write(const at::Tensor& x, const at::Tensor& other, bool record) {
          !(other.defined() && other.is_alias_of(x)) &&
          autograd::can_mutate_inplace(x, record) ==
              autograd::can_mutate_inplace_result::success;
-}
-
-void run_kernels(const at::Tensor& x, bool inplace, c10::function_ref<void()> kernels) {
-  const auto run = [&] {
-    const at::AutoDispatchBelowADInplaceOrView below;
-    kernels();
-    if (inplace) autograd::impl::bump_version(x);
-  };
-  const WriteListener listener = inplace ? write_listener.load() : nullptr;
-  listener ? listener(x, true, run) : run();
-}
-
-void run_recorded(at::TensorList inputs, bool has_node,
-                  c10::function_ref<Made(bool)> kernels) {
-  const Recorder listening = has_node ? recorder.load() : nullptr;
-  listening ? listening(inputs, kernels) : void(kernels(false));
 }
 
 at::Tensor order_tensor(const Order& order) {

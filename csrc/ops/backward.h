@@ -22,8 +22,6 @@ bool is_spent(const at::Tensor& grad);
 // The order of an expanded tensor is not that of its strides.
 bool is_expanded(const at::Tensor& x);
 bool can_write(const at::Tensor& x, const at::Tensor& other, bool record);
-// Runs kernels below autograd. If they work in place on x, the guards hear of it.
-void run_kernels(const at::Tensor& x, bool inplace, c10::function_ref<void()> kernels);
 
 // While this lives, ops run below autograd, and no transform, tracer or mode sees them.
 struct Unseen : c10::impl::ForceDispatchKeyGuard {
@@ -45,11 +43,6 @@ auto make_node() {
     return std::shared_ptr<N>(new N(), [](auto* node) { deleteNode(node); });
   }
 }
-
-// Runs kernels once. While recompute() is recording, they are told to give their
-// replay.
-void run_recorded(at::TensorList inputs, bool has_node,
-                  c10::function_ref<Made(bool)> kernels);
 
 // Zeros, in no more memory than one of them takes, with the history of this edge.
 at::Tensor zeros_with(const autograd::Edge& edge, const at::Tensor& like);

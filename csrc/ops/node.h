@@ -4,9 +4,6 @@
 // safe_ops/_ops/routing.py decides.
 #pragma once
 
-#include <c10/util/FunctionRef.h>
-
-#include "../replay.h"
 #include "primitives.h"
 
 namespace safe_ops {
@@ -25,14 +22,6 @@ void describe_producer(const at::Tensor& x, bool saves, bool saves_result);
 // The fused batch norm's kernels are checked apart.
 void serve_norms(c10::Device device, bool served);
 bool is_norm_served(const at::Tensor& x);
-
-// These writes pass no dispatcher, so the guards hear of them through this:
-// around_write() of csrc/saved/listener.h.
-using WriteListener = void (*)(const at::Tensor&, bool, c10::function_ref<void()>);
-void set_write_listener(WriteListener listener);
-
-// And recompute() hears of their results through this.
-void set_recorder(Recorder recorder);
 
 // Hands over the last fields of a row of safe_ops/_kernels/formulas.py.
 void describe_stock(std::string_view formula, std::optional<std::string> saves,

@@ -13,18 +13,6 @@ namespace {
 
 PerDevice<bool> norm_devices;
 
-// The inputs are x, the residual if there is one, and the statistics.
-Replay replay_of(NormCall call, const Order& order) {
-  call.source = Source::kSaved;
-  return [call, order](std::vector<at::Tensor>& inputs, bool owns_first) {
-    NormTensors t{in_order(inputs[0], order), inputs.back()};
-    if (inputs.size() == 3) t.other = in_order(inputs[1], order);
-    t.out = owns_first || !t.x.is_same(inputs[0]) ? t.x : empty_in_order(t.x, order);
-    norm(call, t);
-    return t.out;
-  };
-}
-
 // The parameters' common type, or nothing if stock must serve or complain.
 std::optional<at::ScalarType> type_of_parameters(const NormInputs& in) {
   std::optional<at::ScalarType> type;
@@ -200,13 +188,10 @@ at::Tensor try_batch_norm(const NormInputs& in, bool training, double momentum,
   const Order order = norm_order(in.x);
   call.shape = lines_in(in.x.sizes(), 1, order);
   at::Tensor out, statistics, mask;
-  const std::array<at::Tensor, 2> inputs{in.x, in.residual};
-  run_recorded(
-      {inputs.data(), size_t{1} + in.residual.defined()}, record, [&](bool is_wanted) {
-        const at::AutoDispatchBelowADInplaceOrView below;
-        std::tie(out, statistics, mask) = call_norm_operator(in, call, keeps_mask);
-        return is_wanted ? Made{out, replay_of(call, order), {statistics}} : Made{};
-      });
+  {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    std::tie(out, statistics, mask) = call_norm_operator(in, call, keeps_mask);
+  }
   if (layer) layer->ran = true;
   if (layer && call.act != Act::kNone) layer->activated = true;
   if (!record) return out;

@@ -103,15 +103,10 @@ at::Tensor try_after_norm(const at::Tensor& y, Act act, double slope, bool inpla
   if (norm) node->norm = maker;
   node->set_next_edges(autograd::collect_next_edges(y));
   at::Tensor out, mask;
-  run_recorded(y, true, [&](bool is_wanted) {
+  {
     const at::AutoDispatchBelowADInplaceOrView below;
     std::tie(out, mask) = call_activation_operator(y, act, slope, inplace);
-    if (inplace) autograd::impl::bump_version(y);
-    if (!is_wanted) return Made{};
-    return Made{out, [act, slope](std::vector<at::Tensor>& inputs, bool owns_first) {
-                  return activate_alone(inputs[0], act, slope, owns_first, false).first;
-                }};
-  });
+  }
   Backward::attach(node, out, inplace,
                    {order_tensor(norm_order(y)), is_smooth(act) ? at::Tensor() : mask});
   watch_as_stock(node->watch, act, inplace, y, out);

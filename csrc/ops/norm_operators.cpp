@@ -1,12 +1,11 @@
 #include "norm_operators.h"
 
 #include <ATen/OpMathType.h>
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <torch/library.h>
 
 #include "../hash.h"
 #include "backward.h"
 #include "cpu_launch.h"
+#include "operators.h"
 
 namespace safe_ops {
 namespace {
@@ -54,22 +53,36 @@ NormResults without_update(const at::Tensor& x, const Optional& weight,
                           activation, slope, residual, keeps_mask);
 }
 
-using Activated = std::tuple<at::Tensor, at::Tensor>;
-
-Activated norm_activation(const at::Tensor& x, std::string_view name, double slope) {
-  const Act act = act_named(name);
-  return activate_alone(x, act, slope, false, !is_smooth(act));
-}
-
-at::Tensor norm_activation_(const at::Tensor& x, std::string_view name, double slope) {
-  const Act act = act_named(name);
-  const auto [out, mask] = activate_alone(x, act, slope, true, !is_smooth(act));
-  if (!out.is_same(x)) x.copy_(out);
+// Repeats a forward from its statistics. It gives the mask, which is empty unless it
+// was asked for.
+at::Tensor normalise_into(const at::Tensor& x, const Optional& residual,
+                          const at::Tensor& statistics, const at::Tensor& result,
+                          std::string_view activation, double slope, bool keeps_mask) {
+  TORCH_CHECK(x.dim() >= 2 && result.sizes() == x.sizes(),
+              "safe_ops: cannot normalise a tensor of shape ", x.sizes());
+  const Order order = norm_order(result);
+  TORCH_CHECK(is_in_order(result, order), "safe_ops: a norm's output must be dense");
+  const NormCall call{lines_in(x.sizes(), 1, order), act_named(activation),
+                      Source::kSaved, slope};
+  const at::Tensor none, mask = new_bytes(keeps_mask ? call.mask_bytes() : 0, x);
+  norm(call, {.x = in_order(x, order),
+              .statistics = statistics,
+              .other = residual ? in_order(*residual, order) : none,
+              .out = result,
+              .mask = keeps_mask ? mask : none});
   return mask;
 }
 
-Optional if_defined(const at::Tensor& t) {
-  return t.defined() ? Optional(t) : std::nullopt;
+using Activated = std::tuple<at::Tensor, at::Tensor>;
+
+template <bool kInPlace>
+Activated norm_activation(const at::Tensor& x, std::string_view name, double slope) {
+  const at::Tensor out = kInPlace ? x : empty_in_order(x, norm_order(x));
+  const at::Tensor mask =
+      normalise_into(x, {}, identity_statistics(x, x.size(1), x.scalar_type()), out,
+                     name, slope, !is_smooth(act_named(name)));
+  if (kInPlace) autograd::impl::bump_version(x);
+  return {out, mask};
 }
 
 }  // namespace
@@ -86,45 +99,34 @@ Order norm_order(const at::Tensor& x) {
 
 // As in stock, an update of the running statistics does not move their versions.
 void define_norm_operators() {
-  // Never destroyed, since the dispatcher may be gone first at exit.
-  auto& library = *new torch::Library(torch::Library::FRAGMENT, "safe_ops",
-                                      std::nullopt, __FILE__, __LINE__);
-  const auto define = [&](const std::string& name, const char* statistics,
-                          auto kernel) {
-    library.def((name + "(Tensor input, Tensor? weight, Tensor? bias, " + statistics +
-                 ", bool training, float momentum, float eps, str activation, "
-                 "float negative_slope, Tensor? residual, bool keeps_mask) -> (Tensor, "
-                 "Tensor, Tensor)")
-                    .c_str());
-    for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA})
-      library.impl(name.c_str(), torch::dispatch(key, kernel));
-  };
-  define("fused_batch_norm", "Tensor? mean, Tensor? var", without_update);
-  define("fused_batch_norm.update", "Tensor(a!)? running_mean, Tensor(b!)? running_var",
-         fused_batch_norm);
-  library.def(
-      "norm_activation(Tensor input, str activation, float negative_slope) -> (Tensor, "
-      "Tensor)");
-  library.def(
-      "norm_activation_(Tensor(a!) input, str activation, float negative_slope) -> "
-      "Tensor");
-  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
-    library.impl("norm_activation", torch::dispatch(key, norm_activation));
-    library.impl("norm_activation_", torch::dispatch(key, norm_activation_));
-  }
+  const std::string first = "(Tensor input, Tensor? weight, Tensor? bias, ";
+  const std::string last =
+      ", bool training, float momentum, float eps, str activation, float "
+      "negative_slope, "
+      "Tensor? residual, bool keeps_mask) -> (Tensor, Tensor, Tensor)";
+  define_operator("fused_batch_norm" + first + "Tensor? mean, Tensor? var" + last,
+                  without_update);
+  define_operator("fused_batch_norm.update" + first +
+                      "Tensor(a!)? running_mean, Tensor(b!)? running_var" + last,
+                  fused_batch_norm);
+  define_operator(
+      "normalise_into(Tensor input, Tensor? residual, Tensor statistics, Tensor(a!) "
+      "result, "
+      "str activation, float negative_slope, bool keeps_mask) -> Tensor",
+      normalise_into);
+  const std::string options = " input, str activation, float negative_slope) -> ";
+  define_operator("norm_activation(Tensor" + options + "(Tensor, Tensor)",
+                  norm_activation<false>);
+  define_operator("norm_activation_(Tensor(a!)" + options + "(Tensor(a!), Tensor)",
+                  norm_activation<true>);
 }
 
 Activated call_activation_operator(const at::Tensor& x, Act act, double slope,
                                    bool inplace) {
-  const auto find = [](const char* name) {
-    return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
-  };
-  static const auto reading =
-      find("safe_ops::norm_activation").typed<decltype(norm_activation)>();
-  static const auto writing =
-      find("safe_ops::norm_activation_").typed<decltype(norm_activation_)>();
-  if (inplace) return {x, writing.call(x, name_of(act), slope)};
-  return reading.call(x, name_of(act), slope);
+  using Kernel = decltype(norm_activation<false>);
+  static const auto reading = find_operator<Kernel>("safe_ops::norm_activation"),
+                    writing = find_operator<Kernel>("safe_ops::norm_activation_");
+  return (inplace ? writing : reading).call(x, name_of(act), slope);
 }
 
 at::Tensor identity_statistics(const at::Tensor& like, int64_t channels,
@@ -136,20 +138,6 @@ at::Tensor identity_statistics(const at::Tensor& like, int64_t channels,
   return rows;
 }
 
-std::pair<at::Tensor, at::Tensor> activate_alone(const at::Tensor& x, Act act,
-                                                 double slope, bool inplace,
-                                                 bool keeps_mask) {
-  TORCH_CHECK(x.dim() >= 2, "safe_ops: a norm has no output of shape ", x.sizes());
-  const Order order = norm_order(x);
-  const NormCall call{lines_in(x.sizes(), 1, order), act, Source::kSaved, slope};
-  const at::Tensor mask = new_bytes(keeps_mask ? call.mask_bytes() : 0, x);
-  NormTensors t{in_order(x, order), identity_statistics(x, x.size(1), x.scalar_type())};
-  t.out = inplace ? t.x : empty_in_order(x, order);
-  if (keeps_mask) t.mask = mask;
-  norm(call, t);
-  return {t.out, mask};
-}
-
 uint64_t checksum_of(const at::Tensor& t) {
   const uint64_t sum =
       cpu::checksum(static_cast<const char*>(t.const_data_ptr()), t.nbytes());
@@ -158,12 +146,10 @@ uint64_t checksum_of(const at::Tensor& t) {
 
 NormResults call_norm_operator(const NormInputs& in, const NormCall& call,
                                bool keeps_mask) {
-  const auto find = [](const char* overload) {
-    return c10::Dispatcher::singleton()
-        .findSchemaOrThrow("safe_ops::fused_batch_norm", overload)
-        .typed<decltype(fused_batch_norm)>();
-  };
-  static const auto reading = find(""), updating = find("update");
+  using Kernel = decltype(fused_batch_norm);
+  static const auto reading = find_operator<Kernel>("safe_ops::fused_batch_norm"),
+                    updating =
+                        find_operator<Kernel>("safe_ops::fused_batch_norm", "update");
   const bool trains = call.source == Source::kBatch;
   return (trains && in.mean.defined() ? updating : reading)
       .call(in.x, if_defined(in.weight), if_defined(in.bias), if_defined(in.mean),

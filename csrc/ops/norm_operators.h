@@ -1,5 +1,4 @@
-// The forward of the fused batch norm, as operators. Their schemas tell dispatch modes
-// and the guards what is read and written.
+// The forward of the fused batch norm, as operators like those of operators.h.
 #pragma once
 
 #include "layout.h"
@@ -20,9 +19,6 @@ at::Tensor identity_statistics(const at::Tensor& like, int64_t channels,
                                at::ScalarType type);
 
 // An activation in the norm's kernels, with no norm. It gives the output and the mask.
-std::pair<at::Tensor, at::Tensor> activate_alone(const at::Tensor& x, Act act,
-                                                 double slope, bool inplace,
-                                                 bool keeps_mask);
 std::tuple<at::Tensor, at::Tensor> call_activation_operator(const at::Tensor& x,
                                                             Act act, double slope,
                                                             bool inplace);

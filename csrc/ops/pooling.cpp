@@ -139,16 +139,18 @@ at::Tensor try_max_pool(const at::Tensor& input, const Window& window, bool ceil
 
   const Order order = image_order(input);
   at::Tensor out, packed;
-  run_kernels(x, false, [&] {
+  {
+    const at::AutoDispatchBelowADInplaceOrView below;
     out = allocate(sizes, dense_strides(sizes, order), x, x.scalar_type());
     const at::Tensor places = packed = new_bytes(out.numel(), x);
     pool(in_order(x, order),
          {window, planes_of(x.sizes(), order), planes_of(sizes, order)}, relu, out,
          places);
-    if (node->bits == 8) return;
-    packed = new_bytes(ceil_div(out.numel() * node->bits, 8), x);
-    fold(places, node->bits, packed, false);
-  });
+    if (node->bits < 8) {
+      packed = new_bytes(ceil_div(out.numel() * node->bits, 8), x);
+      fold(places, node->bits, packed, false);
+    }
+  }
   Backward::attach(node, out, false, {packed, order_tensor(order)});
   if (!relu) node->watch.add_input(input);
   return input.dim() == 3 ? out.squeeze(0) : out;

@@ -6,6 +6,7 @@
 #include "../bindings.h"
 #include "../torch_assumptions.h"
 #include "node.h"
+#include "operators.h"
 #include "patch.h"
 #include "readers.h"
 
@@ -192,18 +193,13 @@ void bind_autograd(py::module_& module) {
                                   fast("may_be_saved", serves<may_be_saved>),
                                   {}};
   if (PyModule_AddFunctions(module.ptr(), methods)) throw py::error_already_set();
-  module.def("set_write_listener", [](uintptr_t address) {
-    set_write_listener(reinterpret_cast<WriteListener>(address));
-  });
-  module.def("set_recorder", [](uintptr_t address) {
-    set_recorder(reinterpret_cast<Recorder>(address));
-  });
   module.def("serve", [](const std::string& device, bool served) {
     serve(c10::Device(device), served);
   });
   module.def("serve_norms", [](const std::string& device, bool served) {
     serve_norms(c10::Device(device), served);
   });
+  define_operators();
   define_norm_operators();
   py::class_<NormLayer, std::shared_ptr<NormLayer>>(module, "NormLayer",
                                                     py::module_local())

@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros_like.h>
 
 #include "backward.h"
+#include "operators.h"
 
 namespace safe_ops {
 namespace {
@@ -101,17 +102,15 @@ at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& given
   if (k < 1 || k > (given.defined() ? 1 : x.size(dim))) return {};
   RECORD_FUNCTION("safe_ops::scatter_onehot", (std::array<c10::IValue, 2>{x, given}),
                   at::sequence_number::peek());
-  const Order order = inplace ? order_of(x) : usual_order(x.dim());
-  const auto lines = lines_in(x.sizes(), dim, order);
+  const Order order = usual_order(x.dim());
   at::Tensor index = given.defined() ? checked(given, x, dim) : given, out;
   if (given.defined() && !index.defined()) return {};
   if (!given.defined()) {
     const at::DimVector shape = with_size(x.sizes(), dim, k);
     const Order own = order_of(x);
     index = allocate(shape, dense_strides(shape, own), x, at::kLong);
-    run_kernels(x, false, [&] {
-      argmax(in_order(x, own), lines_in(x.sizes(), dim, own), index);
-    });
+    const at::AutoDispatchBelowADInplaceOrView below;
+    argmax(in_order(x, own), lines_in(x.sizes(), dim, own), index);
   }
   const int64_t index_bytes = index.numel() * c10::elementSize(narrowest(x.size(dim)));
   if (record && !hard && x.numel() < 8 * index_bytes) {  // A mask is smaller.
@@ -129,14 +128,17 @@ at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& given
     node->hard = hard;
   }
   at::Tensor kept;  // Always a copy: the caller may overwrite an index of their own.
-  run_kernels(x, inplace, [&] {
+  {
+    const at::AutoDispatchBelowADInplaceOrView below;
     if (record && !hard) kept = index.to(narrowest(x.size(dim)), false, true);
-    // Nothing may fail after zero_().
-    const at::Tensor winners = in_order(for_each_line(index, x, dim), order);
     out = inplace ? x : hard ? empty_in_order(x, order) : copied(x, order);
-    if (hard) out.zero_();
-    put(out, lines, winners, 1);
-  });
+    if (inplace) {
+      call_put_ones(x, for_each_line(index, x, dim), dim, hard);
+    } else {
+      put(hard ? out.zero_() : out, lines_in(x.sizes(), dim, order),
+          in_order(for_each_line(index, x, dim), order), 1);
+    }
+  }
   if (!record) return out;
   Backward::attach(node, out, inplace, {kept, {}});
   if (!hard) node->watch.add_input(given);

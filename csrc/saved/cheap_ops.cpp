@@ -141,6 +141,60 @@ void record_dropout(const Stack& stack, c10::function_ref<void()> run) {
   });
 }
 
+// The next two are operators of csrc/ops/. Each is replayed by one whose arguments are
+// the input, a second input, a mask or statistics, the result, and then these
+// constants.
+Replay into(const char* name, const at::Tensor& out, bool has_second, bool has_extra,
+            Stack constants) {
+  return [=, op = c10::Dispatcher::singleton().findSchemaOrThrow(name, ""),
+          region = Region::of(out)](std::vector<at::Tensor>& inputs, bool owns_first) {
+    const at::Tensor& x = inputs[0];
+    const at::Tensor result =
+        owns_first && x.strides().equals(region.strides)
+            ? x
+            : at::empty_strided(region.sizes, region.strides, x.options());
+    Stack stack{x, has_second ? inputs[1] : c10::IValue(),
+                has_extra ? inputs.back() : c10::IValue(), result};
+    stack.insert(stack.end(), constants.begin(), constants.end());
+    op.callBoxed(stack);
+    return result;
+  };
+}
+
+std::vector<at::Tensor> with_second(const c10::IValue& x, const c10::IValue& second) {
+  if (second.isNone()) return {x.toTensor()};
+  return {x.toTensor(), second.toTensor()};
+}
+
+void record_map(const Stack& stack, c10::function_ref<void()> run) {
+  const Stack given = torch::jit::last(stack, 8).vec();
+  contents::record(with_second(given[0], given[1]), [&](bool wanted) {
+    run();
+    if (!wanted) return Made{};
+    const bool is_gated = !given[2].isNone();
+    const at::Tensor& out = given[3].toTensor();
+    // A mask that it has made serves as the gate, and is the one that its node keeps.
+    const c10::IValue& gate = stack.back().isNone() ? given[2] : stack.back();
+    return Made{out,
+                into("safe_ops::map_into", out, !given[1].isNone(), is_gated,
+                     {given[4], given[5], given[6], false}),
+                is_gated ? std::vector{gate.toTensor()} : std::vector<at::Tensor>{}};
+  });
+}
+
+void record_fused_norm(const Stack& stack, c10::function_ref<void()> run) {
+  const Stack given = torch::jit::last(stack, 12).vec();
+  contents::record(with_second(given[0], given[10]), [&](bool wanted) {
+    run();
+    if (!wanted) return Made{};
+    const at::Tensor& out = stack.end()[-3].toTensor();
+    return Made{out,
+                into("safe_ops::normalise_into", out, !given[10].isNone(), true,
+                     {given[8], given[9], false}),
+                {stack.end()[-2].toTensor()}};
+  });
+}
+
 }  // namespace
 
 std::shared_ptr<const CheapOp> CheapOp::find(const c10::OperatorHandle& op,
@@ -149,9 +203,11 @@ std::shared_ptr<const CheapOp> CheapOp::find(const c10::OperatorHandle& op,
   const auto made = [&](Kind kind, const c10::OperatorHandle& functional) {
     return std::make_shared<const CheapOp>(CheapOp{kind, op, functional});
   };
-  // These two are recorded by what they leave behind, and are not run again.
+  // These are replayed by other ops, from what they leave behind.
   if (name == "aten::copy_") return made(Kind::kCast, op);
   if (name == "aten::native_dropout") return made(Kind::kDropout, op);
+  if (name == "safe_ops::map_into") return made(Kind::kMap, op);
+  if (name.starts_with("safe_ops::fused_batch_norm")) return made(Kind::kFusedNorm, op);
   const auto found = replays.find(name);
   if (found == replays.end()) return nullptr;
   const std::string pure = found->second.substr(0, found->second.find('.'));
@@ -165,6 +221,8 @@ std::shared_ptr<const CheapOp> CheapOp::find(const c10::OperatorHandle& op,
 void CheapOp::record(Stack& stack, c10::function_ref<void()> run) const {
   if (kind == Kind::kCast) return record_cast(stack, run);
   if (kind == Kind::kDropout) return record_dropout(stack, run);
+  if (kind == Kind::kMap) return record_map(stack, run);
+  if (kind == Kind::kFusedNorm) return record_fused_norm(stack, run);
   const auto given = torch::jit::last(stack, op.schema().arguments().size());
   const size_t first = stack.size() - given.size();
   const bool trains = kind == Kind::kBatchNorm && given[5].toBool();

@@ -18,7 +18,7 @@ class CheapOp {
   // Calls run, which runs the op on the stack, and records the recipe of its result.
   void record(torch::jit::Stack& stack, c10::function_ref<void()> run) const;
 
-  enum class Kind { kPlain, kClone, kCast, kBatchNorm, kDropout };
+  enum class Kind { kPlain, kClone, kCast, kBatchNorm, kDropout, kMap, kFusedNorm };
   Kind kind;
   c10::OperatorHandle op, functional;  // They differ if it works in place.
 };

@@ -6,9 +6,9 @@
 
 #include <c10/core/Stream.h>
 
-#include "../replay.h"
 #include "checksum.h"
 #include "record.h"
+#include "replay.h"
 #include "settings.h"
 
 namespace safe_ops::saved {

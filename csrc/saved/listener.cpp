@@ -370,9 +370,9 @@ void release() {
   is_careful = false;
 }
 
-void around_write(const at::Tensor& t, bool is_ours, c10::function_ref<void()> write) {
+void around_write(const at::Tensor& t, c10::function_ref<void()> write) {
   if (!users) return write();
-  Scope scope(is_ours ? Trust::kOurs : Trust::kNone, false);
+  Scope scope(Trust::kNone, false);
   scope.targets.emplace_back(t, Effect::kWrites);
   scope.announce();
   write();

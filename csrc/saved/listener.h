@@ -28,7 +28,7 @@ void retain(bool is_careful);
 void release();
 
 // The same for a write that no dispatcher sees, which must also move the version.
-void around_write(const at::Tensor& t, bool is_ours, c10::function_ref<void()> write);
+void around_write(const at::Tensor& t, c10::function_ref<void()> write);
 
 // The last of torch's ops to write on this thread, such as "aten::relu_". For messages.
 std::string last_op();

@@ -185,11 +185,10 @@ PYBIND11_MODULE(safe_ops_saved, module) {
                return hold(t, copies, Purpose::kTrackWrites);
              });
   module.def("announce_and_bump", [](const at::Tensor& t) {
-    listener::around_write(t, false, [&] {
+    listener::around_write(t, [&] {
       if (!t.is_inference()) t.unsafeGetTensorImpl()->bump_version();
     });
   });
-  module.attr("around_write") = uintptr_t(&listener::around_write);
   // What a guard reads in order to compare must not pass for a recomputation's read.
   module.def("unobserved", [](const py::function& function, const py::args& arguments) {
     const at::DisableRecordFunctionGuard unobserved;

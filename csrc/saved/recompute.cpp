@@ -82,7 +82,8 @@ void bind_recompute(py::module_& module) {
   module.def("operator_names", [] {
     std::vector<std::string> names;
     for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames())
-      if (name.name.starts_with("aten::")) names.push_back(c10::toString(name));
+      if (name.name.starts_with("aten::") || name.name.starts_with("safe_ops::"))
+        names.push_back(c10::toString(name));
     return names;
   });
   module.def("hear_cheap_ops", [](const std::map<std::string, std::string>& replays,
@@ -92,7 +93,6 @@ void bind_recompute(py::module_& module) {
   });
   module.def("start_recording", contents::start);
   module.def("stop_recording", contents::stop);
-  module.attr("record") = uintptr_t(&contents::record);
   module.def("before_resize", [](py::handle object) {
     const c10::Storage storage = torch::createStorage(object.ptr());
     const Lock lock;

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from .. import _build
 from .. import _torch as internals
-from .._kernels import native
 from .._torch import Hooks, hooks
 from .._torch.names import is_older_than
 from . import sites
@@ -72,7 +71,6 @@ class NativeEngine:
         self._ticks: collections.deque[int] = collections.deque(maxlen=1024)
         self._nodes: collections.deque[int] = collections.deque(maxlen=1024)
         extension.connect(self._locate_writer)
-        native.load_cpu().set_write_listener(extension.around_write)
         os.register_at_fork(
             before=extension.before_fork,
             after_in_parent=extension.after_fork_in_parent,
@@ -116,7 +114,6 @@ class NativeEngine:
         hooks.STORAGE_RESIZE.install(self._extension.before_resize)
         whole = torch.UntypedStorage(2, device="cpu")
         self._extension.learn_slices(whole, whole[:1])
-        native.load_cpu().set_recorder(self._extension.record)
         return [hooks.CHEAP_OP_LISTENER, hooks.STORAGE_RESIZE, *shared]
 
     def hooks_for_diagnose(self) -> list[hooks.Hook]:

@@ -3,6 +3,7 @@ import gc
 import linecache
 import threading
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -178,7 +179,7 @@ def test_nothing_leaks(extension, backward):
                 y += 1
                 if backward:
                     y.sum().backward()
-                if step == 100:
+                if step == 300:  # The plain engine's ring of recent records is full.
                     storages.append(StorageWeakRef(y.untyped_storage()))
                     objects = len(gc.get_objects())
             assert len(gc.get_objects()) - objects < 100
@@ -189,11 +190,12 @@ def test_nothing_leaks(extension, backward):
 
 
 def test_finished_guard_is_collected(extension):
-    for _ in range(20):
-        with protect(), torch.autograd.graph.save_on_cpu():
-            torch.ones(2, requires_grad=True).exp().add_(1).sum().backward()
+    with protect() as guard, torch.autograd.graph.save_on_cpu():
+        torch.ones(2, requires_grad=True).exp().add_(1).sum().backward()
+    policy = weakref.ref(guard._policy)
+    del guard
     gc.collect()
-    assert not [o for o in gc.get_objects() if type(o).__name__ == "_Protection"]
+    assert policy() is None
 
 
 def test_storage_is_unwatched_once_its_graph_is_gone():

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import safe_ops
 
-from ..harness import TORCHSCRIPT, python
+from ..harness import TORCHSCRIPT, forked
 from .networks import EveryOp, Network, images
 
 pytestmark = [
@@ -63,7 +63,7 @@ def check_captures(model, folder):
         assert_close(captured(x), wanted)
         assert "safe_ops::" not in str(getattr(captured, "inlined_graph", ""))
         assert "ops.safe_ops" not in captured.code
-    python(*CAPTURES, code=LOADER, cwd=folder)
+    forked(*CAPTURES, code=LOADER, cwd=folder)
 
 
 @pytest.mark.parametrize("extension", ["cpp"], indirect=True)

@@ -13,7 +13,7 @@ from safe_ops._kernels import backends, native, reference
 from safe_ops._kernels.check import check
 from safe_ops._kernels.formulas import FORMULAS
 
-from ..harness import needs_extension, python, use_backend
+from ..harness import forked, needs_extension, python, use_backend
 
 GPU = torch.device("cuda", 0)
 
@@ -199,7 +199,7 @@ def test_import_compiles_patches_and_starts_nothing(tmp_path):
         assert not torch.cuda.is_initialized()
         assert not {"triton", "torch._dynamo"} & set(sys.modules)
     """
-    python(code=code, SAFE_OPS_CACHE_DIR=tmp_path)
+    forked(code=code, SAFE_OPS_CACHE_DIR=tmp_path)
     assert not list(tmp_path.iterdir())
 
 
@@ -225,7 +225,7 @@ def test_platform_that_can_never_build_does_not_warn(tmp_path):
         safe_ops.protect(safe_ops.relu)(torch.ones(2, requires_grad=True))
         print(safe_ops.active_backend("cpu"))
     """
-    run = python(code=code, SAFE_OPS_CACHE_DIR=tmp_path)
+    run = forked(code=code, SAFE_OPS_CACHE_DIR=tmp_path)
     assert (run.stdout, run.stderr) == ("torch\n", "")
 
 

@@ -20,8 +20,7 @@ class TestLoops(Contract, NormContract):
 
 @needs_extension
 def test_choice_honours_aten_cpu_capability():
-    assert "cpp with plain" in python("-m", "safe_ops", ATEN_CPU_CAPABILITY="default").stdout
-    if platform.machine() == "x86_64":
-        assert "cpp with avx2" in python("-m", "safe_ops", ATEN_CPU_CAPABILITY="avx2").stdout
-    else:
-        assert "cpp with neon" in python("-m", "safe_ops", ATEN_CPU_CAPABILITY=None).stdout
+    code = "from safe_ops._kernels import native; print(native.load_cpu().instruction_set())"
+    other = ("avx2", "avx2") if platform.machine() == "x86_64" else (None, "neon")
+    for capability, wanted in (("default", "plain"), other):
+        assert python(code=code, ATEN_CPU_CAPABILITY=capability).stdout == f"{wanted}\n"

@@ -193,6 +193,32 @@ def test_report_tries_fuse_where_there_are_norms():
     )
 
 
+@needs_extension
+def test_report_names_each_norm_that_did_not_fuse_and_times_channels_last(capsys):
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.BatchNorm2d(8), nn.GroupNorm(2, 8)
+    model = nn.Sequential(*layers)
+    model[0].unused = nn.BatchNorm1d(2)
+    report, out = memory_report(model, torch.randn(8, 3, 16, 16)), capsys.readouterr().out
+    assert [name for name, reason in report.norms.items() if reason is None] == ["1"]
+    assert "1 of 4 norms ran fused" in out and "In channels-last, that step takes" in out
+    for reason, name in [
+        ("not called", "0.unused"),
+        ("no covered activation", "3"),
+        ("GroupNorm", "4"),
+    ]:
+        assert re.search(rf"{reason}.*:\n +{name}\n", out)
+    assert report.channels_last_seconds > 0 and model[0].weight.is_contiguous()
+
+
+def test_report_does_not_recommend_a_layout_that_the_model_refuses(capsys):
+    class Flat(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x).view(-1)
+
+    assert memory_report(Flat(3, 8, 3), torch.randn(2, 3, 8, 8)).channels_last_seconds is None
+    assert "channels-last" not in capsys.readouterr().out
+
+
 def test_report_has_no_peak_where_backward_fails():
     model = nn.Sequential(nn.ReLU(), nn.Hardtanh(inplace=True))
     peak = memory_report(model, torch.randn(9, requires_grad=True)).peak

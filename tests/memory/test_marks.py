@@ -14,7 +14,7 @@ from torch import nn
 import safe_ops
 from safe_ops import SafeReLU, convert, revert
 
-from ..harness import assert_same, python, saved_bytes
+from ..harness import assert_same, forked, saved_bytes
 
 STORED = Path(__file__).parent.parent / "stored"
 
@@ -86,7 +86,7 @@ def test_layers_stored_in_format_2_open_lean_in_a_new_process_and_as_stock_witho
         y = stored[0][0](torch.ones(2, requires_grad=True))
         print(len(stored), y.grad_fn.name())
     """
-    runs = [python(STORED / "modules-v2.pt", we, code=code).stdout for we in ("here", "absent")]
+    runs = [forked(STORED / "modules-v2.pt", we, code=code).stdout for we in ("here", "absent")]
     assert runs == ["26 SafeMaskBackward\n", "26 ReluBackward0\n"]
 
 

@@ -10,20 +10,21 @@ import torchvision
 
 import safe_ops
 from safe_ops._autograd import graph
+from safe_ops._fusion import calls
 
 from ..harness import TORCHSCRIPT
 
-# With each model, how many norms run fused. In the RegNets some residuals are out of reach.
+# With each model, how many norms feed an activation directly, and how many there are.
 MODELS = {
-    "torchvision/resnet18": 17,
-    "torchvision/mobilenet_v2": 35,
-    "torchvision/mobilenet_v3_small": 23,
-    "torchvision/efficientnet_b0": 33,
-    "torchvision/densenet121": 121,
-    "torchvision/regnet_x_400mf": 63,
-    "timm/resnet26": 25,
-    "timm/efficientnet_lite0": 33,
-    "timm/regnetx_002": 27,
+    "torchvision/resnet18": (9, 20),
+    "torchvision/mobilenet_v2": (35, 52),
+    "torchvision/mobilenet_v3_small": (23, 34),
+    "torchvision/efficientnet_b0": (33, 49),
+    "torchvision/densenet121": (121, 121),
+    "torchvision/regnet_x_400mf": (45, 71),
+    "timm/resnet26": (17, 29),
+    "timm/efficientnet_lite0": (33, 49),
+    "timm/regnetx_002": (27, 44),
 }
 
 
@@ -38,10 +39,12 @@ def test_fused_model_has_stocks_gradients_and_statistics(label):
     fused, found = pickle.loads(pickle.dumps(safe_ops.fuse(copy.deepcopy(stock)))), []
     for model in (stock, fused):
         torch.manual_seed(0)
-        loss = model(x).square().mean()
+        with calls.recording() as records:
+            loss = model(x).square().mean()
         names = [node.name() for node in graph.walk([loss.grad_fn], set())]
         found.append((loss, torch.autograd.grad(loss, model.parameters()), model.state_dict()))
-    assert names.count("SafeBatchNormActBackward") == MODELS[label]
+    fused_count = sum(record.activated for record in records.values())
+    assert (fused_count, names.count("SafeBatchNormActBackward")) == MODELS[label]
     torch.testing.assert_close(*found, rtol=1e-6, atol=1e-8)
 
 

@@ -1,7 +1,7 @@
 import onnx
-import onnxruntime
 import pytest
 import torch
+from onnx.reference import ReferenceEvaluator
 from torch.testing import assert_close
 
 import safe_ops
@@ -23,7 +23,7 @@ def test_onnx_graph_holds_standard_ops_and_runs(tmp_path, way, dynamo):
     torch.onnx.export(model, (images(),), path, input_names=["x"], dynamo=dynamo)
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
     x = images()
-    (out,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    (out,) = ReferenceEvaluator(onnx.load(path)).run(None, {"x": x.numpy()})
     assert_close(torch.from_numpy(out), model(x))
 
 
@@ -37,4 +37,6 @@ def test_k_largest_and_a_fused_norm_export():
             return safe_ops.masked_fill(safe_ops.scatter_onehot(self.norm(x), k=4), x > 1, -3.0)
 
     model, x = Router().eval(), torch.randn(5, 6)
-    torch.testing.assert_close(torch.onnx.export(model, (x,))(x)[0], model(x))
+    graph = torch.onnx.export(model, (x,), input_names=["x"]).model_proto
+    (out,) = ReferenceEvaluator(graph).run(None, {"x": x.numpy()})
+    assert_close(torch.from_numpy(out), model(x))

@@ -17,6 +17,7 @@ from ..harness import (
     DEVICE,
     STOCK_ERROR,
     assert_same,
+    forked,
     python,
     saved_bytes,
     values,
@@ -204,7 +205,7 @@ def test_switching_beside_other_threads(backend_name):
             thread.join()
         assert not errors, errors
     """
-    python(code=code, SAFE_OPS_BACKEND=backend_name)
+    forked(code=code, SAFE_OPS_BACKEND=backend_name)
 
 
 @pytest.mark.slow
@@ -230,7 +231,7 @@ def test_compiler_sees_the_same_graph_after_the_patch_has_gone(backend_name):
             pass
         assert graph() == before
     """
-    python(code=code, SAFE_OPS_BACKEND=backend_name)
+    forked(code=code, SAFE_OPS_BACKEND=backend_name)
 
 
 def test_backend_may_be_checked_while_the_patch_is_on():
@@ -243,4 +244,4 @@ def test_backend_may_be_checked_while_the_patch_is_on():
         faulthandler.dump_traceback_later(60, exit=True)
         print(torch.ones(2, requires_grad=True).relu().grad_fn.name())
     """
-    assert python(code=code, SAFE_OPS_BACKEND=BACKENDS[0]).stdout == "SafeMaskBackward\n"
+    assert forked(code=code, SAFE_OPS_BACKEND=BACKENDS[0]).stdout == "SafeMaskBackward\n"

@@ -10,7 +10,7 @@ from torch.autograd.graph import save_on_cpu
 from safe_ops import InplaceError, diagnose, protect
 from safe_ops import _torch as internals
 
-from ..harness import STOCK_ERROR, needs_extension, needs_posix, python
+from ..harness import STOCK_ERROR, forked, needs_extension, needs_posix, python
 
 each_backend = pytest.mark.parametrize(
     "backend_name", [pytest.param("cpp", marks=needs_extension), "torch"]
@@ -73,7 +73,7 @@ def test_deep_graph_is_freed(backend_name):
             chain(torch.tanh)
         chain(lambda state: safe_ops.relu(state.tanh(), inplace=True), 40_000)
     """
-    python(code=code, SAFE_OPS_BACKEND=backend_name)
+    forked(code=code, SAFE_OPS_BACKEND=backend_name)
 
 
 @pytest.mark.slow
@@ -108,7 +108,7 @@ def test_fork_while_another_thread_copies(backend_name):
         finally:
             done.set()
     """
-    python(code=code, SAFE_OPS_BACKEND=backend_name)
+    forked(code=code, SAFE_OPS_BACKEND=backend_name)
 
 
 @pytest.mark.slow
@@ -154,7 +154,7 @@ def test_started_guard_survives_a_thousand_interrupts(backend_name):
             assert overwritten() == "stock"
             assert internals.top_hooks() is None and not internals.in_dispatch_mode()
     """
-    python(code=code, SAFE_OPS_BACKEND=backend_name)
+    forked(code=code, SAFE_OPS_BACKEND=backend_name)
 
 
 @needs_extension

@@ -1,5 +1,4 @@
-// How an op tells recompute() that its result can be made again. Both libraries read
-// this.
+// How a result can be made again.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -7,7 +6,7 @@
 
 #include <functional>
 
-namespace safe_ops {
+namespace safe_ops::saved {
 
 // Runs the op again. It may overwrite its first input, if that is its own.
 using Replay =
@@ -21,7 +20,4 @@ struct Made {
   bool is_copy = false;  // Of its one input, value for value.
 };
 
-// Calls run once. While this thread is recording, run is told to fill in the replay.
-using Recorder = void (*)(at::TensorList inputs, c10::function_ref<Made(bool)> run);
-
-}  // namespace safe_ops
+}  // namespace safe_ops::saved
