@@ -11,7 +11,7 @@ BIN := $(VENV)/$(if $(WINDOWS),Scripts,bin)
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: demo test test-slow test-triton test-install test-models test-suites test-cuda-offline test-windows gpu-check bench lint native
+.PHONY: demo test test-slow test-triton test-install test-models test-suites test-release test-cuda-offline test-windows gpu-check bench lint native
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-demo
@@ -34,6 +34,9 @@ test-models: $(VENV)/has-test $(VENV)/has-models native
 
 test-suites: $(VENV)/has-test $(VENV)/has-suites native
 	$(PYTEST) tests/suites $(ARGS)
+
+test-release: test-suites $(VENV)/has-models
+	$(BIN)/python -m benchmarks.families
 
 test-cuda-offline: $(VENV)/has-test $(VENV)/has-bench native
 	$(PYTEST) tests/gpu/offline $(ARGS)

@@ -14,12 +14,12 @@ from safe_ops._bench.timing import Work, race
 from safe_ops._memory.allocations import live_and_peak
 
 LAYOUTS = {"channels-first": torch.contiguous_format, "channels-last": torch.channels_last}
-# The targets are eager's time over ours, in those two layouts.
+# The targets are eager's time over ours, in those two layouts, with AVX-512.
 _MODELS = {
-    "mobilenet_v2": (1.35, 1.25),
-    "efficientnet_b0": (1.30, 1.20),
-    "densenet121": (1.15, 1.05),
-    "resnet50": (1.07, 1.03),
+    "mobilenet_v2": (1.30, 1.70),
+    "efficientnet_b0": (1.22, 1.40),
+    "densenet121": (1.19, 1.20),
+    "resnet50": (1.10, 1.08),
 }
 
 

@@ -91,6 +91,9 @@ at::Tensor try_after_norm(const at::Tensor& y, Act act, double slope, bool inpla
   NormBackward* norm = as_open_norm(maker);
   if (!norm && !(maker && !is_smooth(act) && follows_a_norm(*maker))) return {};
   if (!is_recording() || !takes(y, slope, inplace)) return {};
+  // After `y.data = other`, only autograd's engine can fit the gradient to its node.
+  const auto& made = maker->input_metadata(y.output_nr());
+  if (made.dtype() != y.dtype() || !made.is_same_shape(y)) return {};
   if (is_smooth(act) &&
       !(norm->checksum && y.is_cpu() && norm->checksum == checksum_of(y)))
     return {};

@@ -48,9 +48,8 @@ _thread = _Thread()
 class _Method(staticmethod):  # type: ignore[type-arg]
     """To every look-up but the flagged one, this is the method that it replaced."""
 
-    def __init__(self, name: str, original: Any) -> None:
-        super().__init__(getattr(original, "__func__", original))
-        self.name, self.original = name, original
+    name: str
+    original: Any
 
     @internals.never_compiled
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -78,7 +77,9 @@ def follow(follower: Follower, name: str = "forward") -> bool:
             found = vars(base)[name]
             if not isinstance(found, _Method):
                 is_bound = isinstance(found, classmethod)
-                method = _Method(name, found if is_bound else staticmethod(getattr(base, name)))
+                original = found if is_bound else staticmethod(getattr(base, name))
+                method = _Method(original.__func__)
+                method.name, method.original = name, original
                 hooks.FUNCTION_METHODS.install(base, name, method)
             _thread.awaited = name, follower
             return True

@@ -310,7 +310,7 @@ def test_recompute_rebuilds_the_output_from_the_models_input():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_tracers_get_the_stock_model():
-    model, x = fuse(Residual()).eval(), torch.randn(2, 4, 5, 5)
+    model, x = fuse(nn.Sequential(*pair(), Residual(pair()))).eval(), torch.randn(2, 4, 5, 5)
     wanted = revert(copy.deepcopy(model))(x)
     for captured in (
         torch.compile(model, fullgraph=True, backend="eager"),

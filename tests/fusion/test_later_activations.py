@@ -100,6 +100,7 @@ def test_gradient_of_the_norms_output_is_seen(act, way, checkpoints):
         lambda y: y.data.neg_(),
         lambda y: y.data.copy_(y.data.flip(-1)),
         lambda y: setattr(y, "data", y.data.roll(1, 1)),
+        lambda y: setattr(y, "data", y.data.float()),
         lambda y: y.detach().add_(1),
         lambda y: y.add_(1),
     ],
