@@ -205,7 +205,9 @@ class Watch:
         """Call this in backward."""
         if torch.compiler.is_dynamo_compiling() or not self.is_overwritten():
             return
-        memory, version = self._memory and self._memory[0](), self._read_version()
+        # Before torch 2.10, the first reference outlives the storage while there is a second.
+        memory = self._memory[0]() if self._memory and not self._memory[1].expired() else None
+        version = self._read_version()
         later = Reader.NONE if version == self._version_at_reader else self._later
         facts = self._storage, memory, version, self._made, later, *self._earlier
         judge(self._unpack, self._may_be_hooked(), *facts)

@@ -22,9 +22,10 @@ class _Slot(NamedTuple):
 
 
 def _shown(slot: Any, unpack: Callable[[], Any]) -> _Slot:
-    if (extension := native.loaded()) is None:
+    try:
+        hook, data = native.loaded().hooks_of_slot(slot)
+    except (AttributeError, TypeError):  # There is no extension, or it cannot take torch's objects.
         return _Slot(slot.register_hooks, internals.active_unpack_hook(), HIDDEN)
-    hook, data = extension.hooks_of_slot(slot)
     try:
         return _Slot(slot.register_hooks, hook, data if hook else unpack())
     except RuntimeError as error:  # It has been freed, or else is there and overwritten.

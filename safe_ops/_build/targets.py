@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from .. import _torch as internals
 from .._torch.hooks import HAS_STORAGE_CALLBACK
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -87,8 +88,9 @@ def loop_flags(isa: str) -> tuple[str, ...]:
 def _torch_flags() -> tuple[str, ...]:
     # Some of torch's classes have more members without NDEBUG, which its wheels define.
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    pybind11 = [f'-D{name}="{tag}"' for name, tag in internals.PYBIND11_TAGS.items() if tag]
     # With the last, its headers no longer declare every op, which saves half the time.
-    return "-std=c++20", "-O2", "-DNDEBUG", abi, "-DAT_PER_OPERATOR_HEADERS"
+    return "-std=c++20", "-O2", "-DNDEBUG", abi, *pybind11, "-DAT_PER_OPERATOR_HEADERS"
 
 
 _TORCH_LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python")

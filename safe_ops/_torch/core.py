@@ -136,6 +136,12 @@ def without_torch_function() -> contextlib.AbstractContextManager[None]:
     return torch._C.DisableTorchFunction()
 
 
+# On torch 2.8, a library that is built without these cannot take the objects that torch has bound.
+PYBIND11_TAGS: dict[str, str | None] = {
+    f"PYBIND11_{name}": find(f"torch._C._PYBIND11_{name}", None)
+    for name in ("COMPILER_TYPE", "STDLIB", "BUILD_ABI")
+}
+
 # Tensors and nodes
 
 _HAS_VERSIONS, _moving = hasattr(Tensor, "_version"), itertools.count(0, 2)

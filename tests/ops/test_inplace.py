@@ -1,13 +1,15 @@
 import contextlib
 import sys
+import types
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
+from safe_ops._autograd import slots
 
-from ..harness import BACKENDS, STOCK_ERROR, assert_same, python, values
+from ..harness import BACKENDS, STOCK_ERROR, assert_same, python, use_backend, values
 from ..table import each_op, stock_of
 
 PRODUCERS = [lambda x: x.softmax(-1), torch.sigmoid, torch.tanh]
@@ -86,7 +88,7 @@ def test_stale_producer_is_not_hidden(backend):
     assert_same(y.detach(), before)
 
 
-def test_producer_that_has_run_its_backward_needs_no_sparing(backend):
+def test_producer_that_has_run_its_backward_needs_no_copy(backend):
     y = torch.randn(9, requires_grad=True).tanh()
     y.sum().backward()
     assert safe_ops.relu(y, inplace=True).min() == 0
@@ -108,6 +110,24 @@ def test_producer_under_foreign_hooks_is_refused_before_the_write(backend, hooks
             with torch.autograd.graph.save_on_cpu():
                 function(x)
     assert_same(seen[0], x.softmax(0))
+
+
+def test_old_torch_with_no_extension_to_look_inside_nodes(monkeypatch):
+    use_backend("torch")
+    monkeypatch.setattr(slots, "_HIDES_HOOKS", True)
+    monkeypatch.setattr(slots, "native", types.SimpleNamespace(loaded=lambda: None))
+    x, norm = torch.randn(4, 3, requires_grad=True), torch.nn.BatchNorm1d(3)
+
+    def gradient(inplace):
+        out = safe_ops.scatter_onehot(norm(x).softmax(0), inplace=inplace)
+        return torch.autograd.grad(out.square().sum(), x)
+
+    wanted = gradient(False)
+    assert_same(gradient(True), wanted)
+    assert_same(safe_ops.protect(gradient)(True), wanted)
+    assert_same(safe_ops.diagnose(gradient)(False), wanted)
+    with pytest.raises(RuntimeError, match="inplace=False"), torch.autograd.graph.save_on_cpu():
+        gradient(True)
 
 
 def test_add_relu_reads_an_aliased_operand_before_writing(backend):

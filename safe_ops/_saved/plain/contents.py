@@ -63,6 +63,12 @@ class Recipe(NamedTuple):
     settings: tuple[Any, ...]
 
 
+def _alive(reference: Any) -> Any:
+    """Before torch 2.10, a dead storage keeps its Python object while C++ refers to it weakly."""
+    storage = reference and reference()
+    return storage if storage is not None and internals.tensors_on(storage) >= 0 else None
+
+
 class Held:
     """A copy-on-write copy of a storage, or a plain copy of a small one."""
 
@@ -72,7 +78,7 @@ class Held:
     def __del__(self) -> None:
         if self.key:
             del self.memory
-            sharing.release(self.key, self._original())
+            sharing.release(self.key, _alive(self._original))
 
 
 class Contents:
@@ -87,14 +93,14 @@ class Contents:
 
     def memory(self) -> Tensor | None:
         """None once the storage has died, or holds something else."""
-        storage = self._storage() if self._storage else None
+        storage = _alive(self._storage)
         if storage is None or storage.nbytes() != self.bytes:
             return None
         memory = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         return memory if internals.is_copy_on_write(memory) else None
 
     def end(self) -> None:
-        storage, self._storage = self._storage and self._storage(), None
+        storage, self._storage = _alive(self._storage), None
         if storage is not None and self.held() is None:
             sharing.stop_sharing(storage)
 
