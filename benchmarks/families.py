@@ -65,7 +65,7 @@ def _step(model: nn.Module, x: torch.Tensor) -> tuple[Any, int]:
     """The results, and how many of stock's norms feed a covered activation."""
     torch.manual_seed(0)
     out = model(x)
-    loss = (sum(out[1:], out[0]) if isinstance(out, tuple) else out).sub(1).square().mean()
+    loss = (torch.stack(tuple(out)) if isinstance(out, tuple) else out).sub(1).square().mean()
     fed = {
         source
         for node in graph.walk([loss.grad_fn], set())

@@ -26,26 +26,28 @@ bool follows_a_norm(const autograd::Node& node) {
 struct ActivationBackward final : Backward {
   Act act{};
   double slope = 0;
-  NodePointer norm;  // The node of its input, if that is a norm's.
-
-  NormBackward& of_norm() const { return static_cast<NormBackward&>(*norm); }
+  // The node of its input, if that is a norm's. The edge owns it, since a second owner
+  // would make a long graph be freed by recursion. A blank node has no edge.
+  NormBackward* norm = nullptr;
+  NodePointer blank_norm;
 
   std::string name() const override { return "SafeNormActivationBackward"; }
   std::vector<int64_t> settings() const override {
     std::vector<int64_t> all{int(act), std::bit_cast<int64_t>(slope)};
     if (!lender()) return all;
-    all.push_back(int(of_norm().call.source));
-    all.push_back(std::bit_cast<int64_t>(of_norm().call.eps));
+    all.push_back(int(norm->call.source));
+    all.push_back(std::bit_cast<int64_t>(norm->call.eps));
     return all;
   }
   NodePointer blank() const override {
     const auto node = make_node<ActivationBackward>();
     node->act = act;
     node->slope = slope;
-    if (lender()) node->norm = of_norm().blank();
+    if (lender()) node->blank_norm = norm->blank();
+    node->norm = static_cast<NormBackward*>(node->blank_norm.get());
     return node;
   }
-  Backward* lender() const override { return is_smooth(act) ? &of_norm() : nullptr; }
+  Backward* lender() const override { return is_smooth(act) ? norm : nullptr; }
 
   autograd::variable_list apply(autograd::variable_list&& grads) override {
     const std::lock_guard<std::mutex> lock(mutex_);
@@ -54,11 +56,11 @@ struct ActivationBackward final : Backward {
     if (!grad.defined()) return results;
     Tensors kept = unpacked();
     if (norm && post_hooks().empty() && stream() == norm->stream() &&
-        of_norm().is_gradient_unseen()) {
-      of_norm().leave({std::move(grad), kept[1], kept[0], act, slope});
+        norm->is_gradient_unseen()) {
+      norm->leave({std::move(grad), kept[1], kept[0], act, slope});
       return results;
     }
-    if (lender()) kept.append(of_norm().lend());
+    if (lender()) kept.append(norm->lend());
     results[0] = pull({std::move(grad), kept[1], kept[0], act, slope}, kept);
     return results;
   }
@@ -69,8 +71,7 @@ struct ActivationBackward final : Backward {
   }
 
   at::Tensor pull(const Share& share, const Tensors& kept) const {
-    if (lender())
-      return gated(share, of_norm().saved(at::TensorList(kept).slice(2)), {});
+    if (lender()) return gated(share, norm->saved(at::TensorList(kept).slice(2)), {});
     const at::Tensor statistics =
         identity_statistics(share.mask, share.grad.size(1), share.grad.scalar_type());
     return gated(share, {statistics}, next_edges());
@@ -97,13 +98,16 @@ at::Tensor try_after_norm(const at::Tensor& y, Act act, double slope, bool inpla
   if (is_smooth(act) &&
       !(norm->checksum && y.is_cpu() && norm->checksum == checksum_of(y)))
     return {};
-  if (norm) (is_smooth(act) ? norm->layer->fed_smooth : norm->layer->fed_other) = true;
-  if (norm) norm->layer->activated = true;
+  if (norm) {
+    NormLayer& layer = *norm->layer;
+    (is_smooth(act) ? layer.fed_smooth : layer.fed_other) = true;
+    layer.activated = true;
+  }
 
   const auto node = make_node<ActivationBackward>();
   node->act = act;
   node->slope = slope;
-  if (norm) node->norm = maker;
+  node->norm = norm;
   node->set_next_edges(autograd::collect_next_edges(y));
   at::Tensor out, mask;
   {

@@ -15,7 +15,7 @@ def _reason(layer: nn.Module, record: Any) -> str | None:
     if not (record and record.ran):
         return "it was not called, or our kernels do not take its call"
     if not record.activated:
-        return "it ran on our kernels, but no covered activation receives its output directly"
+        return "no covered activation receives its output directly, so it ran alone on our kernels"
     return None
 
 

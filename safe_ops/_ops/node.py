@@ -29,7 +29,8 @@ def before_write(input: Any) -> None:
     """Call this before asking for an op in place."""
     if ops.may_be_saved(input):
         copy_for_producer(input)
-        names = internals.slot_names(internals.base_of(input).grad_fn.__class__)
+        producer: Any = internals.base_of(input).grad_fn
+        names = internals.slot_names(producer.__class__)
         ops.describe_producer(input, bool(names), "result" in names)
 
 

@@ -42,7 +42,7 @@ def is_exempt(record: Record, has_died: bool, may_look: Callable[[], bool]) -> b
     if not is_internal and not (len(record.shape) == 1 and may_look()):
         return False
     outer = internals.running_node()
-    node: Any = internals.inner_node(outer)
+    node = internals.inner_node(outer)
     if node is None:
         return None if outer is not None and is_internal else False
     names = _SLOTS.get(type(node).__name__, ())

@@ -149,7 +149,7 @@ def keeping_version(tensor: Tensor) -> AbstractContextManager[None]:
     return torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
-def is_in_training(node: Node) -> bool:
+def is_in_training(node: Any) -> bool:
     return getattr(node, "_saved_training", True)
 
 

@@ -178,7 +178,8 @@ def test_other_uses_of_the_norms_output():
     for forward in (_adds_into_the_residual, _broadcasts, _shares_a_norm):
         check(block(forward), 0)
     check(block(lambda self, x: F.silu(self.bn(x) + x)), 0)
-    check(nn.Sequential(Doubled(4), nn.ReLU()), 0)
+    with pytest.warns(RuntimeWarning, match="no subclass"):
+        check(nn.Sequential(Doubled(4), nn.ReLU()), 0)
     check(pair(Shifted), 0)
     check(pair(nn.Tanh), 0)
     norm = nn.BatchNorm2d(4)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import safe_ops
 from safe_ops._memory.allocations import live_and_peak
 
-from ..harness import DEVICE, STOCK_ERROR
+from ..harness import DEVICE, STOCK_ERROR, forked
 from .test_fuse import _on_the_device, pytestmark  # noqa: F401
 
 PIECEWISE = [torch.Tensor.relu, torch.relu_, F.relu6, F.leaky_relu, F.leaky_relu_]
@@ -174,6 +174,20 @@ def test_hook_on_the_norm_does_not_bring_the_error_back(register):
     wanted = gradients(model(x) + x, model, x)
     getattr(model[0], register)(lambda *_: None)
     torch.testing.assert_close(gradients(model(x).add_(x), model, x), wanted)
+
+
+@pytest.mark.slow
+def test_deep_graph_is_freed():
+    code = """
+        import torch, safe_ops
+        norm, x = safe_ops.fuse(torch.nn.BatchNorm1d(2)), torch.randn(4, 2)
+        for activation in (torch.relu, torch.relu_):
+            for _ in range(50_000):
+                x = activation(norm(x))
+        print(x.grad_fn.name())
+        del x
+    """
+    assert forked(code=code).stdout == "SafeNormActivationBackward\n"
 
 
 @pytest.mark.slow

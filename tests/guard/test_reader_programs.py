@@ -50,7 +50,13 @@ def norm_and_relu():
     return nn.Sequential(nn.BatchNorm1d(4, track_running_stats=False), nn.ReLU()).double()
 
 
+def fused_by_tensor():
+    norm, relu = safe_ops.fuse(norm_and_relu())
+    return lambda x: relu(norm(x))
+
+
 FEATURES = {
+    "fuse by tensor": (fused_by_tensor, contextlib.nullcontext),
     "patch": (norm_and_relu, safe_ops.patch),
     "fuse": (lambda: safe_ops.fuse(norm_and_relu()), contextlib.nullcontext),
     "protect": (norm_and_relu, safe_ops.protect),
@@ -76,4 +82,4 @@ def test_program_is_right_or_refused(extension, feature):
             torch.testing.assert_close(got, wanted, msg=f"seed {seed}")
             outcomes["cured"] += writes
     assert outcomes["refused"] > 10
-    assert outcomes["cured"] > 10 or (feature == "fuse" and not extension)
+    assert outcomes["cured"] > 10 or (context is contextlib.nullcontext and not extension)

@@ -36,6 +36,8 @@ ACTIVATIONS = {
     "leaky_relu_": (lambda h: safe_ops.leaky_relu(h, 0.1, True), STOCK),
     "norm": (lambda h: safe_ops.SafeBatchNormAct1d(4)(h), STOCK),
     "fuse": (fused(nn.BatchNorm1d(4), nn.ReLU()), STOCK),
+    "fuse_later": (lambda h: fused(nn.BatchNorm1d(4))(h).relu(), STOCK),
+    "fuse_sum": (lambda h: (fused(nn.BatchNorm1d(4))(h) + h).relu_(), STOCK),
     "producer": (lambda h: safe_ops.masked_zero(h.tanh(), h > 1, inplace=True), STOCK),
     "patch": (F.relu, safe_ops.patch),
     "recompute": (safe_ops.relu, safe_ops.recompute),
