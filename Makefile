@@ -38,7 +38,7 @@ test-suites: $(VENV)/has-test $(VENV)/has-suites native
 test-release: test-suites $(VENV)/has-models
 	$(BIN)/python -m benchmarks.families
 
-test-cuda-offline: $(VENV)/has-test $(VENV)/has-bench native
+test-cuda-offline: $(VENV)/has-test $(VENV)/has-offline native
 	$(PYTEST) tests/gpu/offline $(ARGS)
 
 test-windows:

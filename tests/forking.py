@@ -34,6 +34,7 @@ def _run_here(code, arguments, environment, cwd, paths):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(cwd)
+    tempfile.tempdir = None  # It follows the environment.
     multiprocessing.set_start_method(None, force=True)
     sys.argv = ["-c", *map(str, arguments)]
     sys.modules["__main__"] = main = types.ModuleType("__main__")

@@ -99,7 +99,8 @@ def test_script_gets_the_launchers_signals(tmp_path, option):
         import signal, sys, time
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(9))
         print(flush=True)
-        time.sleep(60)
+        for _ in range(600):  # A signal that comes just before a sleep waits for its end.
+            time.sleep(0.1)
     """
     command = [sys.executable, *RUN, option, script(tmp_path, source)]
     with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as process:

@@ -198,6 +198,7 @@ void LinearBackward::gradients(const at::Tensor& grad, const Tensors& kept,
 }
 
 autograd::edge_list LinearBackward::anchors() const {
+  if (next_edges_.empty()) return {};  // It is a blank node.
   return {next_edges_.begin() + (inputs_are_anchors ? 0 : live), next_edges_.end()};
 }
 

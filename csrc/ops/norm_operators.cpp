@@ -101,18 +101,18 @@ Order norm_order(const at::Tensor& x) {
 void define_norm_operators() {
   const std::string first = "(Tensor input, Tensor? weight, Tensor? bias, ";
   const std::string last =
-      ", bool training, float momentum, float eps, str activation, float "
-      "negative_slope, "
-      "Tensor? residual, bool keeps_mask) -> (Tensor, Tensor, Tensor)";
+      ", bool training, float momentum, float eps, str activation, "
+      "float negative_slope, Tensor? residual, bool keeps_mask) "
+      "-> (Tensor, Tensor, Tensor)";
   define_operator("fused_batch_norm" + first + "Tensor? mean, Tensor? var" + last,
                   without_update);
   define_operator("fused_batch_norm.update" + first +
                       "Tensor(a!)? running_mean, Tensor(b!)? running_var" + last,
                   fused_batch_norm);
   define_operator(
-      "normalise_into(Tensor input, Tensor? residual, Tensor statistics, Tensor(a!) "
-      "result, "
-      "str activation, float negative_slope, bool keeps_mask) -> Tensor",
+      "normalise_into(Tensor input, Tensor? residual, Tensor statistics, "
+      "Tensor(a!) result, str activation, float negative_slope, bool keeps_mask) "
+      "-> Tensor",
       normalise_into);
   const std::string options = " input, str activation, float negative_slope) -> ";
   define_operator("norm_activation(Tensor" + options + "(Tensor, Tensor)",

@@ -42,9 +42,8 @@ void put_ones_(const at::Tensor& x, const at::Tensor& winners, int64_t dim,
 
 void define_operators() {
   define_operator(
-      "map_into(Tensor input, Tensor? other, Tensor? gate, Tensor(a!) result, int "
-      "formula, "
-      "float a, float b, bool keeps_mask) -> Tensor?",
+      "map_into(Tensor input, Tensor? other, Tensor? gate, Tensor(a!) result, "
+      "int formula, float a, float b, bool keeps_mask) -> Tensor?",
       map_into);
   define_operator(
       "put_ones_(Tensor(a!) input, Tensor winners, int dim, bool clears) -> ()",

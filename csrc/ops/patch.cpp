@@ -97,9 +97,10 @@ struct Kernel<Op, Result(Self, Args...)> {
   }
 
   static Result call(DispatchKeySet keys, Self x, Args... args) {
-    at::Tensor out = after_norm(x, args...);
-    if (out.defined()) return result(x, std::move(out));
     const bool is_on = on_this_thread.value_or(everywhere.load()) & bit;
+    const bool needs_python = kInPlace && is_on && may_be_saved(x);
+    at::Tensor out = needs_python ? at::Tensor() : after_norm(x, args...);
+    if (out.defined()) return result(x, std::move(out));
     // Only these two save their input for the sake of another argument.
     const bool saves = kIsOneOf<ops::convolution, ops::batch_norm> || x.requires_grad();
     if (!is_on || !saves || !c10::GradMode::is_enabled() ||

@@ -68,7 +68,8 @@ def _install(op: str) -> int:
     """Return the bit that switches the extension's kernel, or 0 for a kernel in Python."""
     if extension := backends.extension():
         node.connect(extension)
-        extension.connect_patch(_for_extension)
+    if loaded := native.loaded():  # fuse() may have put its kernel on this op.
+        loaded.connect_patch(_for_extension)
     natively = extension and functools.partial(extension.install_patch, op)
     return hooks.PATCHED_OPS.install(op, functools.partial(_kernel, op), natively) or 0
 

@@ -156,6 +156,14 @@ def test_backward_that_failed_leaves_nothing_for_the_next():
     compare(program)
 
 
+def test_patch_still_hands_a_producer_after_the_norm_its_copy():
+    def program(norm, x):
+        with safe_ops.patch():
+            return gradients(norm(x).tanh().relu_(), norm, x)
+
+    compare(program)
+
+
 def test_stocks_errors_remain():
     norm, x = safe_ops.fuse(nn.BatchNorm1d(4)), torch.randn(3, 4, requires_grad=True) * 1
     loss = F.relu(norm(x)).sum()

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from ..harness import environment, python
+from ..harness import environment, forked, python
 from .compilers import NO_COMPILER, stand_in_compiler
 
 ASK = "import safe_ops; print(safe_ops.active_backend('cpu'))"
@@ -64,25 +64,25 @@ def test_killed_build_leaves_no_lock_and_its_folder_is_swept_once_old(cache, tmp
     process.communicate()
     (abandoned,) = cache.glob("tmp-*")
     os.utime(abandoned, (0, 0))
-    assert python(code=ASK, CXX=stand_in_compiler(tmp_path)[0]).stdout == "cpp\n"
+    assert forked(code=ASK, CXX=stand_in_compiler(tmp_path)[0]).stdout == "cpp\n"
     assert not list(cache.glob("tmp-*"))
 
 
 def test_torch_upgrade_or_damaged_library_builds_again(cache, tmp_path):
     compiler, log = stand_in_compiler(tmp_path)
     assert str(cache) in python("-m", "safe_ops", "build", CXX=compiler).stdout
-    assert python(code=ASK, **NO_COMPILER).stdout == "cpp\n"
+    assert forked(code=ASK, **NO_COMPILER).stdout == "cpp\n"
     (library,) = cache.glob("cpu-*.so")
     library.write_text("not a library")
     upgraded = f"import torch; torch.version.git_version = 'newer'; {ASK}"
-    assert [python(code=code, CXX=compiler).stdout for code in (ASK, upgraded)] == ["cpp\n"] * 2
+    assert [forked(code=code, CXX=compiler).stdout for code in (ASK, upgraded)] == ["cpp\n"] * 2
     assert log.read_text().count("link") == 4  # The first two are the kernels and the guards.
 
 
 def test_cache_is_private_whatever_the_umask(cache, tmp_path):
     compiler, _ = stand_in_compiler(tmp_path)
     home = {"SAFE_OPS_CACHE_DIR": None, "XDG_CACHE_HOME": tmp_path / "a" / "b"}
-    assert python(code=f"import os; os.umask(0o002); {ASK}", CXX=compiler, **home).stdout == "cpp\n"
+    assert forked(code=f"import os; os.umask(0o002); {ASK}", CXX=compiler, **home).stdout == "cpp\n"
     (library,) = (tmp_path / "a/b/safe_ops").glob("*.so")
     assert [folder.stat().st_mode & 0o777 for folder in library.parents[:3]] == [0o700] * 3
 
@@ -90,13 +90,13 @@ def test_cache_is_private_whatever_the_umask(cache, tmp_path):
 def test_cache_that_cannot_be_written_gives_way_to_a_private_folder(cache, tmp_path):
     compiler, _ = stand_in_compiler(tmp_path)
     # Unlike a mode bit, this stops root too.
-    assert python(code=ASK, CXX=compiler, SAFE_OPS_CACHE_DIR="/proc/safe_ops").stdout == "cpp\n"
+    assert forked(code=ASK, CXX=compiler, SAFE_OPS_CACHE_DIR="/proc/safe_ops").stdout == "cpp\n"
     (spare,) = tmp_path.glob("safe_ops-*")
     code = "from safe_ops._build import describe_cache; print(describe_cache())"
-    report = python(code=code, SAFE_OPS_CACHE_DIR="/proc/safe_ops").stdout
+    report = forked(code=code, SAFE_OPS_CACHE_DIR="/proc/safe_ops").stdout
     assert report.startswith(f"{spare}, because /proc/safe_ops cannot be used")
     spare.chmod(0o777)
-    run = python(code=ASK, CXX=compiler, SAFE_OPS_CACHE_DIR="/proc/safe_ops")
+    run = forked(code=ASK, CXX=compiler, SAFE_OPS_CACHE_DIR="/proc/safe_ops")
     assert run.stdout == "torch\n" and "set SAFE_OPS_CACHE_DIR" in run.stderr
 
 
@@ -105,27 +105,27 @@ def test_cache_that_cannot_be_written_gives_way_to_a_private_folder(cache, tmp_p
     [(NO_COMPILER, "no C++ compiler was found"), ({"CXX": "false"}, "false failed")],
 )
 def test_no_working_compiler_gives_one_warning_then_plain_pytorch(cache, variables, cause):
-    run = python(code=TRAIN, **variables)
+    run = forked(code=TRAIN, **variables)
     assert run.stdout == "torch [0.0, 2.0]\n"
     assert run.stderr.count("RuntimeWarning") == 1 and cause in run.stderr
-    assert cause in python(code=ASK, status=1, SAFE_OPS_BACKEND="cpp", **variables).stderr
+    assert cause in forked(code=ASK, status=1, SAFE_OPS_BACKEND="cpp", **variables).stderr
     assert cause in python("-m", "safe_ops", "build", status=1, **variables).stderr
 
 
 def test_torch_backend_compiles_nothing(cache):
-    run = python(code=TRAIN, SAFE_OPS_BACKEND="torch")
+    run = forked(code=TRAIN, SAFE_OPS_BACKEND="torch")
     assert run.stdout == "torch [0.0, 2.0]\n" and "safe_ops" not in run.stderr
     assert not cache.exists()
 
 
 def test_guards_library_is_built_only_when_a_guard_needs_it(cache, tmp_path):
     compiler, _ = stand_in_compiler(tmp_path)
-    python(code=ASK, CXX=compiler)
+    forked(code=ASK, CXX=compiler)
     assert not list(cache.glob("saved-*"))
-    run = python(code=TRAIN, **NO_COMPILER)
+    run = forked(code=TRAIN, **NO_COMPILER)
     assert run.stdout == "cpp [0.0, 2.0]\n" and run.stderr.count("copy every saved tensor") == 1
-    python(code=TRAIN, CXX=compiler)
-    assert python(code=TRAIN, **NO_COMPILER).stderr == ""
+    forked(code=TRAIN, CXX=compiler)
+    assert forked(code=TRAIN, **NO_COMPILER).stderr == ""
 
 
 def test_new_compiler_builds_again_and_a_broken_one_leaves_the_old_build(cache, tmp_path):
@@ -136,7 +136,7 @@ def test_new_compiler_builds_again_and_a_broken_one_leaves_the_old_build(cache, 
         ("3", "exit 1", 3),
     ]:
         compiler, log = stand_in_compiler(tmp_path, linking, version)
-        assert python(code=ASK, CXX=compiler).stdout == "cpp\n"
+        assert forked(code=ASK, CXX=compiler).stdout == "cpp\n"
         assert log.read_text().count("link") == links
 
 
@@ -151,12 +151,12 @@ def test_new_compiler_builds_again_and_a_broken_one_leaves_the_old_build(cache, 
 )
 def test_failed_build_is_remembered_until_a_build_is_asked_for(cache, tmp_path, linking, tries):
     compiler, log = stand_in_compiler(tmp_path, linking)
-    runs = [python(code=ASK, CXX=compiler) for _ in range(2)]
+    runs = [forked(code=ASK, CXX=compiler) for _ in range(2)]
     assert all("error: no good" in run.stderr for run in runs) == ("error" in linking)
     assert [run.stdout for run in runs] == ["torch\n"] * 2 and log.read_text() == "link\n" * tries
     assert ("`python -m safe_ops build` tries again" in runs[1].stderr) == (tries == 1)
     python("-m", "safe_ops", "build", CXX=stand_in_compiler(tmp_path)[0])
-    assert python(code=ASK, CXX=compiler).stdout == "cpp\n"
+    assert forked(code=ASK, CXX=compiler).stdout == "cpp\n"
 
 
 def test_old_compiler_gets_one_line(cache, tmp_path):
@@ -170,17 +170,17 @@ def test_old_compiler_gets_one_line(cache, tmp_path):
 
 
 def test_failure_is_forgotten_in_time(cache, tmp_path):
-    assert python(code=ASK, CXX=stand_in_compiler(tmp_path, "exit 1")[0]).stdout == "torch\n"
+    assert forked(code=ASK, CXX=stand_in_compiler(tmp_path, "exit 1")[0]).stdout == "torch\n"
     (note,) = cache.glob("failed-*")
     os.utime(note, (0, 0))
-    assert python(code=ASK, CXX=stand_in_compiler(tmp_path)[0]).stdout == "cpp\n"
+    assert forked(code=ASK, CXX=stand_in_compiler(tmp_path)[0]).stdout == "cpp\n"
 
 
 def test_full_disk_is_tried_again_in_any_language(cache, tmp_path):
     compiler, _ = stand_in_compiler(tmp_path, "echo Fehler: kein Speicherplatz mehr; exit 1")
     full = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16)); {ASK}"
-    assert python(code=full, CXX=compiler).stdout == "torch\n"
-    assert python(code=ASK, CXX=stand_in_compiler(tmp_path)[0]).stdout == "cpp\n"
+    assert forked(code=full, CXX=compiler).stdout == "torch\n"
+    assert forked(code=ASK, CXX=stand_in_compiler(tmp_path)[0]).stdout == "cpp\n"
 
 
 def test_library_that_is_cut_short_is_built_again(cache, tmp_path):
@@ -203,26 +203,26 @@ def test_builds_that_no_lock_keeps_apart_both_succeed(cache, tmp_path, lock):
         time.sleep(0.05)
     second = start(code, CXX=compiler)
     assert [process.communicate()[0] for process in (first, second)] == ["cpp\n"] * 2
-    assert python(code=ASK, **NO_COMPILER).stdout == "cpp\n" and not list(cache.glob("failed-*"))
+    assert forked(code=ASK, **NO_COMPILER).stdout == "cpp\n" and not list(cache.glob("failed-*"))
 
 
 def test_wait_for_another_build_has_an_end(cache, tmp_path):
     compiler, _ = stand_in_compiler(tmp_path)
-    python(code=ASK, CXX=compiler)
+    forked(code=ASK, CXX=compiler)
     next(cache.glob("cpu-*.so")).unlink()
     with next(cache.glob("lock-*")).open("a") as held:
         fcntl.lockf(held, fcntl.LOCK_EX)
         code = f"import safe_ops; safe_ops._build.cache._LONGEST_WAIT = 1; {ASK}"
-        assert python(code=code, CXX=compiler).stdout == "cpp\n"
+        assert forked(code=code, CXX=compiler).stdout == "cpp\n"
 
 
 @pytest.mark.parametrize("pattern", [".", "cpu-*.so"])
 @pytest.mark.parametrize("mode", [0o775, 0o757])
 def test_library_that_another_user_can_write_is_not_loaded(cache, tmp_path, pattern, mode):
     compiler, _ = stand_in_compiler(tmp_path)
-    python(code=f"import os; os.umask(0); {ASK}", CXX=compiler)
-    assert python(code=ASK, **NO_COMPILER).stdout == "cpp\n"
+    forked(code=f"import os; os.umask(0); {ASK}", CXX=compiler)
+    assert forked(code=ASK, **NO_COMPILER).stdout == "cpp\n"
     (cache if pattern == "." else next(cache.glob(pattern))).chmod(mode)
-    assert python(code=ASK, **NO_COMPILER).stdout == "torch\n"
-    run = python(code=ASK, CXX=compiler)
+    assert forked(code=ASK, **NO_COMPILER).stdout == "torch\n"
+    run = forked(code=ASK, CXX=compiler)
     assert run.stdout == "cpp\n" and ("another user could write" in run.stderr) == (pattern == ".")
