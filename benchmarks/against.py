@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 Work = Callable[[], object]
-_SECONDS, _FEWEST_ROUNDS, _SECONDS_IN_A_TURN = 12, 7, 0.02
+_SECONDS, _FEWEST_ROUNDS, _SECONDS_IN_A_TURN = 20, 17, 0.02
 
 
 def _fused(name: str, layout: torch.memory_format, batch: int, size: int) -> tuple[Work, Work]:

@@ -18,6 +18,11 @@ struct Producer {
 };
 thread_local std::unordered_map<const std::type_info*, Producer> producers;
 
+Producer describe(const autograd::Node& node) {
+  const auto known = producers.find(&typeid(node));
+  return known == producers.end() ? Producer{true, true} : known->second;
+}
+
 const NodePointer& producer_of(const at::Tensor& x) {
   return x.is_view() ? x._base().grad_fn() : x.grad_fn();
 }
@@ -57,12 +62,12 @@ bool may_be_saved(const at::Tensor& x) {
   const autograd::Node* node =
       is_recording() && is_served(x) ? producer_of(x).get() : nullptr;
   if (!node) return false;
-  const auto known = producers.find(&typeid(*node));
-  if (known == producers.end() || known->second.saves_result) return true;
+  const Producer known = describe(*node);
+  if (known.saves_result) return true;
   // What else it has saved is one more tensor on the storage. A guard has a weak
   // reference.
-  return known->second.saves && (int(x.storage().use_count()) > 1 + x.is_view() ||
-                                 is_weakly_held(x.storage()));
+  return known.saves && (int(x.storage().use_count()) > 1 + x.is_view() ||
+                         is_weakly_held(x.storage()));
 }
 
 bool is_recording() {
@@ -134,7 +139,8 @@ void Backward::attach(const NodePointer& node, const at::Tensor& out, bool inpla
                       const Tensors& kept) {
   auto& backward = static_cast<Backward&>(*node);
   if (inplace) {
-    backward.producer_ = producer_of(out);
+    const NodePointer& producer = producer_of(out);
+    if (producer && describe(*producer).saves) backward.producer_ = producer;
     autograd::rebase_history(out, node);
   } else {
     autograd::set_history(out, node);

@@ -22,7 +22,7 @@ def try_node(formula: str, input: Any, inplace: Any, operand: Any, *constants: A
 def try_activation(formula: str, input: Tensor, inplace: bool, *constants: Any) -> Tensor | None:
     """The result of an activation, or None where the stock op should run."""
     if not is_dynamo_compiling():  # This spells try_node out, to save the hottest path a call.
-        if inplace:
+        if inplace and node.ops.may_be_saved(input):
             node.before_write(input)
         out = node.ops.activate(formula, input, inplace, None, *constants)
         if out is None:
