@@ -32,6 +32,11 @@ def storage_of(value: object) -> int:
     return internals.storage_id(value)
 
 
+def version_or_zero(tensor: Tensor) -> int:
+    """An inference tensor has no version."""
+    return 0 if tensor.is_inference() else internals.version_of(tensor)
+
+
 def strided_copy(tensor: Tensor) -> Tensor:
     """A clone with the same strides, since those decide the order of later sums."""
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)

@@ -28,7 +28,7 @@ from torch import Tensor
 
 from .. import _torch as internals
 from .._autograd import graph, readers
-from .._autograd.tensors import storage_of, tensors_in
+from .._autograd.tensors import storage_of, tensors_in, version_or_zero
 from .._saved.engine import Engine
 from .._torch import hooks
 from .cured import Cure, history_of
@@ -49,10 +49,6 @@ _PRE_HOOK = (
     "The node that saved it has a pre-hook, which may have read the new values. Register the hook "
     "on the tensor instead, or write out of place."
 )
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else internals.version_of(tensor)
 
 
 class Reads(internals.PassiveMode):
@@ -80,12 +76,12 @@ class Reads(internals.PassiveMode):
         if self._BLIND.fullmatch(name):
             inputs = inputs[:1] if name.endswith("_as") else []
         with internals.without_torch_function():
-            given = [(t, _version(t)) for t in inputs if storage_of(t)]
+            given = [(t, version_or_zero(t)) for t in inputs if storage_of(t)]
         result = func(*args, **kwargs)
         with internals.without_torch_function():
             for tensor, version in given:
                 # A buffer that backward fills, or adds to, is meant to be as it is now.
-                if _version(tensor) == version and storage_of(result) != storage_of(tensor):
+                if version_or_zero(tensor) == version and storage_of(result) != storage_of(tensor):
                     self._on_read(tensor)
         return result
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import _torch as internals
-from ..._autograd.tensors import storage_of, tensors_in
+from ..._autograd.tensors import storage_of, tensors_in, version_or_zero
 from ..._saved import sites
 from ..._saved.engine import Engine
 from ..._torch import hooks
@@ -77,10 +77,6 @@ class Observer(Protocol):
         """What to raise in the place of a call's error."""
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else internals.version_of(tensor)
-
-
 class Calls(internals.PassiveMode):
     def __init__(self, observer: Observer) -> None:
         super().__init__()
@@ -98,14 +94,16 @@ class Calls(internals.PassiveMode):
         observer, inputs = self._observer, list(tensors_in((*args, *kwargs.values())))
         began, result = observer.engine.now(), None
         with internals.without_torch_function():
-            versions, made = list(map(_version, inputs)), history.note_inputs(inputs, began)
+            versions, made = list(map(version_or_zero, inputs)), history.note_inputs(inputs, began)
             if func is Tensor.register_hook and len(args) == 2:
                 args = args[0], observer.watched_hook(*args)
         node_lines.note(observer.engine.now)
 
         def ended() -> Call:
             """An op that fails may have written first."""
-            written = [t for t, was in zip(inputs, versions, strict=True) if _version(t) != was]
+            written = [
+                t for t, was in zip(inputs, versions, strict=True) if version_or_zero(t) != was
+            ]
             for tensor in written if func not in BACKWARDS else ():
                 is_partial = (
                     func is Tensor.__setitem__ or tensor.numel() < internals.base_of(tensor).numel()
