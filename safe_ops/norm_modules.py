@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from ._fusion.calls import activation_in
 from ._ops.forwards import runs_stocks_forward
 from ._ops.marks import SAFE, mark
 from ._ops.norm import as_layer, check_activation
@@ -20,7 +21,6 @@ _ACTIVATIONS: dict[str | None, type[nn.Module]] = {
     "hardswish": nn.Hardswish,
     None: nn.Identity,
 }
-_NAMES = {layer: name for name, layer in _ACTIVATIONS.items()}
 _TENSORS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
 _SETTINGS = "num_features", "eps", "momentum", "affine", "track_running_stats"
 
@@ -79,14 +79,14 @@ class BatchNormAct(nn.Module):
             return None
         vars(self)["_has_had_residual"] = self._has_had_residual or residual is not None
         norm, act = self.norm, self.act
-        if self._is_reverted or type(norm) is not self._stock or type(act) not in _NAMES:
+        if self._is_reverted or type(norm) is not self._stock or not runs_stocks_forward(norm):
             return None
-        if not (runs_stocks_forward(norm) and runs_stocks_forward(act)):
+        name, slope, *_ = activation_in((act,))
+        if not (name or (type(act) is nn.Identity and runs_stocks_forward(act))):
             return None
         if x.dim() not in self._dims:
             return None  # Stock words the error.
-        options: Any = {"activation": _NAMES[type(act)], "residual": residual}
-        slope = getattr(act, "negative_slope", 0.0)
+        options: Any = {"activation": name, "residual": residual}
         return as_layer(
             norm, lambda *state: batch_norm_act(x, *state, negative_slope=slope, **options)
         )

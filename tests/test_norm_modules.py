@@ -46,6 +46,12 @@ def test_runs_fused_only_while_nothing_would_miss_its_layers(model):
     assert_close(model(x), model[1].norm(model[0](x)).tanh())
 
 
+def test_changed_bound_of_its_relu6_is_heeded():
+    layer, x = SafeBatchNormAct2d(3, activation="relu6"), torch.randn(4, 3, 2, 2)
+    layer.act.max_val = 0.5
+    assert_close(layer(x), layer.norm(x).clamp(0, 0.5))
+
+
 def test_output_may_be_overwritten_after_the_norm_is_replaced():
     layer = SafeBatchNormAct2d(3)
     layer.norm, x = nn.Identity(), torch.randn(2, 3, 2, 2, requires_grad=True)
