@@ -14,7 +14,7 @@ from torch.nn import functional as F  # noqa: F401  TorchScript looks it up here
 from .. import _torch as internals
 from .._autograd import reader_hooks
 from .._ops import marks
-from .._ops.forwards import Forward, set_wrapped
+from .._ops.forwards import Forward, may_unwrap, set_wrapped
 from .._torch.names import find
 from . import calls
 from .calls import FUSED
@@ -94,6 +94,8 @@ _marks: weakref.WeakValueDictionary[type[nn.Module], Mark] = weakref.WeakValueDi
 
 
 def _unwrap(cls: type[nn.Module]) -> None:
+    if not may_unwrap():
+        return
     if cls not in _marks:
         set_wrapped(cls, _with_our_kernels, False)
     if not list(_marks.values()):

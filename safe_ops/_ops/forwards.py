@@ -5,6 +5,7 @@ import types
 from collections.abc import Callable
 from typing import Any, cast
 
+import torch
 from torch import nn
 
 from .. import _torch as internals
@@ -48,6 +49,14 @@ def set_wrapped(cls: type[nn.Module], wrap: Wrap, wanted: bool) -> None:
         hooks.LAYER_ATTRIBUTES.install(cls, "forward", forward)
     elif present:
         hooks.LAYER_ATTRIBUTES.install(cls, "forward")
+
+
+def may_unwrap() -> bool:
+    """A mark can be collected at any time, but Dynamo fails if a forward that it has traced goes.
+
+    A wrapper that stays passes each call on.
+    """
+    return not (torch.compiler.is_compiling() or internals.compile_context())
 
 
 def unwrapped_forward(cls: type[nn.Module]) -> Forward:

@@ -20,7 +20,7 @@ from torch.nn import functional as F  # noqa: F401  TorchScript looks it up here
 from .._autograd import reader_hooks
 from .._torch import hooks
 from . import draws
-from .forwards import Forward, set_wrapped
+from .forwards import Forward, may_unwrap, set_wrapped
 
 # The attributes of a marked layer. Pickles hold these names.
 MARK = "_safe_ops_converted"
@@ -155,7 +155,7 @@ _own_reprs: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _unwrap(stock: type[nn.Module]) -> None:
-    if stock not in _marks:
+    if stock not in _marks and may_unwrap():
         set_wrapped(stock, _when_marked, False)
         if MARK in vars(stock):
             _assign(stock, MARK)

@@ -29,6 +29,8 @@ outside_transforms: Callable[[], contextlib.AbstractContextManager[None]] = find
     "torch._C._DisableFuncTorch", contextlib.nullcontext
 )
 is_profiling: Callable[[], bool] = find("torch._C._autograd._profiler_enabled", lambda: True)
+# None unless Dynamo is at work on this thread. On torch 2.8, is_compiling() does not show that.
+compile_context: Callable[[], Any] = find("torch._guards.CompileContext.try_get", lambda: None)
 # TorchScript is being taken out of torch.
 is_jit_tracing: Callable[[], bool] = find("torch.jit.is_tracing", lambda: False)
 _dispatch_modes = find("torch._C._len_torch_dispatch_stack", lambda: 1)

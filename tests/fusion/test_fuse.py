@@ -377,6 +377,21 @@ def test_gradient_penalty_peaks_no_higher_than_stocks(dtype, activation):
     assert live_and_peak(run, DEVICE)[1] <= stocks + 6 * x.numel() / 8 + 4096  # Six masks.
 
 
+def test_fused_model_may_be_collected_while_another_compiles():
+    others = [fuse(pair()), safe_ops.convert(pair())]
+
+    def backend(graph, _):
+        others.clear()
+        gc.collect()
+        return graph
+
+    model, x = pair(), torch.randn(2, 4, 3, 3)
+    torch.compiler.reset()
+    assert_equal(torch.compile(model, backend=backend, fullgraph=True)(x), model(x))
+    fuse(pair()), safe_ops.convert(pair())  # The wrappers go with these.
+    gc.collect()
+
+
 def test_another_model_compiles_as_it_did():
     def looping(layers, x):
         for layer in layers:
