@@ -62,6 +62,15 @@ bool is_generated(const Node& node) {
       .starts_with("N5torch8autograd9generated");
 }
 
+// Whether this is the node of softmax or log_softmax. Either passes its gradient to one
+// op, and has no other use for it.
+template <class Node>
+bool is_softmax(const Node& node) {
+  const std::string_view name = typeid(node).name();
+  return name == "N5torch8autograd9generated16SoftmaxBackward0E" ||
+         name == "N5torch8autograd9generated19LogSoftmaxBackward0E";
+}
+
 // Storages and reference counts
 
 // Memory that only this storage reaches. What NumPy has seen is not resizable, and
@@ -116,6 +125,21 @@ bool is_temporary(const Tensor& t) {
 // The engine hands a node its only reference to a gradient that nothing else can see.
 inline bool is_sole_reference(const at::Tensor& t) {
   return t.use_count() == 1 && t.storage().use_count() == 1;
+}
+
+// The same by the engine's own rule for adding to a gradient in place, on any device.
+// The gradient may be a whole view, and may have a Python object that no Python code
+// has.
+template <class Tensor>
+bool is_stealable(const Tensor& t) {
+  const auto has_one_holder = [](const auto& each) {
+    PyObject* object = python_object_of(each);
+    return each.use_count() == 1u + (object != nullptr) &&
+           (!object || Py_REFCNT(object) == 1);
+  };
+  return has_one_holder(t) && (!t.is_view() || has_one_holder(t._base())) &&
+         holders_of(t.storage()) == 1 + t.is_view() && is_private(t.storage()) &&
+         t.nbytes() == t.storage().nbytes();
 }
 
 // A version counter is one pointer, to what the views of a tensor share.

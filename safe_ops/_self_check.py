@@ -45,7 +45,7 @@ def _ops(device: torch.device) -> None:
     def bound(function: Callable[..., Tensor], name: str) -> Layer:
         return lambda x: function(x, *arguments.get(name, ()))
 
-    for name in set(functional.__all__) - {"batch_norm_act"}:
+    for name in set(functional.__all__) - {"batch_norm_act", "group_norm_act"}:
         theirs = getattr(stock, name, None) or getattr(nn.functional, name)
         _compare(bound(getattr(functional, name), name), bound(theirs, name), device)
 

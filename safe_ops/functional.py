@@ -27,6 +27,7 @@ __all__ = [
     "add_relu",
     "batch_norm_act",
     "dropout",
+    "group_norm_act",
     "hardtanh",
     "leaky_relu",
     "masked_fill",
@@ -338,7 +339,8 @@ def batch_norm_act(
     """Apply ``activation(batch_norm(input, ...) + residual)`` as one op.
 
     Args:
-        activation: ``"relu"``, ``"relu6"``, ``"leaky_relu"``, ``"silu"``, ``"hardswish"`` or None.
+        activation: ``"relu"``, ``"relu6"``, ``"leaky_relu"``, ``"silu"``, ``"hardswish"``,
+            ``"gelu"``, ``"gelu_tanh"``, ``"mish"`` or None.
         negative_slope: that of ``"leaky_relu"``.
         residual: a tensor that broadcasts with ``input``.
 
@@ -356,7 +358,9 @@ def batch_norm_act(
     options: Any = running_mean, running_var, weight, bias, training, momentum, eps
     slope = constants.plain(negative_slope)
     # After a residual, only the sum itself can tell a smooth activation's slope.
-    fused = None if residual is not None and activation in norm.SMOOTH else activation
+    fused = (
+        None if residual is not None and activation in original.SMOOTH_ACTIVATIONS else activation
+    )
     out = norm.try_batch_norm(input, *options, fused, slope, residual, False, None)
     if out is None:
         if residual is not None:
@@ -364,6 +368,43 @@ def batch_norm_act(
         out = stock.batch_norm_act(input, *options, None, slope, residual)  # type: ignore[call-arg]
     elif fused == activation:
         return out
+    return _activated(out, activation, slope)
+
+
+@_scripts_as(stock.group_norm_act)
+def group_norm_act(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = "relu",
+    negative_slope: float = 0.01,
+) -> Tensor:
+    """Apply ``activation(group_norm(input, ...))`` as one op.
+
+    It takes ``activation`` and ``negative_slope`` as :func:`batch_norm_act` does, and the other
+    arguments of :func:`torch.nn.functional.group_norm`. With a group for each channel, it is an
+    instance norm. The last digits differ from stock's. It saves ``input`` and the statistics.
+
+    >>> group_norm_act(torch.tensor([[[1.0, 3.0]]]), 1)
+    tensor([[[0.0000, 1.0000]]])
+    """
+    op = "group_norm_act"
+    checks.check_tensor(op, "input", input)
+    norm.check_activation(op, activation, negative_slope)
+    options: Any = num_groups, weight, bias, eps
+    slope = constants.plain(negative_slope)
+    if norm.is_served(input):
+        out = norm.run_group_norm(input, *options, activation, slope, None, False, None)
+        if out is not None:
+            return out
+    return _activated(original.group_norm(input, *options), activation, slope)
+
+
+def _activated(out: Tensor, activation: str | None, slope: float) -> Tensor:
+    """For the new result of a norm that did not apply its activation."""
     inplace = route(out) is Route.EAGER and layout.is_settled(out)
     if activation == "leaky_relu":
         return leaky_relu(out, slope, inplace)

@@ -5,28 +5,22 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ._fusion.calls import activation_in
+from ._fusion.calls import ACTIVATIONS, activation_in
+from ._fusion.kinds import KINDS
 from ._ops.forwards import runs_stocks_forward
 from ._ops.marks import SAFE, mark
 from ._ops.norm import as_layer, check_activation
 from ._ops.routing import is_capturing_graph
 from .functional import batch_norm_act
 
-# Each activation of the fused norm, with its layer in stock.
-_ACTIVATIONS: dict[str | None, type[nn.Module]] = {
-    "relu": nn.ReLU,
-    "relu6": nn.ReLU6,
-    "leaky_relu": nn.LeakyReLU,
-    "silu": nn.SiLU,
-    "hardswish": nn.Hardswish,
-    None: nn.Identity,
-}
 _TENSORS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
 _SETTINGS = "num_features", "eps", "momentum", "affine", "track_running_stats"
 
 
 def _activation_layer(name: str | None, negative_slope: float) -> nn.Module:
-    cls = _ACTIVATIONS[name]
+    if name is None or name == "gelu_tanh":
+        return nn.GELU("tanh") if name else nn.Identity()
+    cls = next(cls for cls, (known, _) in ACTIVATIONS.items() if known == name)
     layer = cls(float(negative_slope)) if name == "leaky_relu" else cls()
     return mark(layer) if cls in SAFE else layer
 
@@ -39,7 +33,6 @@ class BatchNormAct(nn.Module):
     """
 
     _stock: ClassVar[type[nn.Module]]
-    _dims: ClassVar[tuple[int, ...]]
     _has_had_residual = _is_reverted = False
 
     def __init__(
@@ -84,7 +77,7 @@ class BatchNormAct(nn.Module):
         name, slope, *_ = activation_in((act,))
         if not (name or (type(act) is nn.Identity and runs_stocks_forward(act))):
             return None
-        if x.dim() not in self._dims:
+        if x.dim() not in KINDS[self._stock.__name__].dims:
             return None  # Stock words the error.
         options: Any = {"activation": name, "residual": residual}
         return as_layer(
@@ -142,7 +135,7 @@ class BatchNormAct(nn.Module):
 class SafeBatchNormAct1d(BatchNormAct):
     """An :class:`torch.nn.BatchNorm1d` fused with an activation. See :func:`batch_norm_act`."""
 
-    _stock, _dims = nn.BatchNorm1d, (2, 3)
+    _stock = nn.BatchNorm1d
 
 
 class SafeBatchNormAct2d(BatchNormAct):
@@ -157,10 +150,10 @@ class SafeBatchNormAct2d(BatchNormAct):
     >>> layer(torch.randn(2, 3, 4, 4)).mul_(2).sum().backward()
     """
 
-    _stock, _dims = nn.BatchNorm2d, (4,)
+    _stock = nn.BatchNorm2d
 
 
 class SafeBatchNormAct3d(BatchNormAct):
     """An :class:`torch.nn.BatchNorm3d` fused with an activation. See :func:`batch_norm_act`."""
 
-    _stock, _dims = nn.BatchNorm3d, (5,)
+    _stock = nn.BatchNorm3d

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import safe_ops
 from safe_ops._fusion.calls import hear_activations
+from safe_ops._guard.explain import history, node_lines, writers
 from safe_ops._kernels import backends, norms
 
 from .harness import BACKENDS, CAN_BUILD, DEVICE, HAS_NATIVE_ENGINE, reseed, use_backend
@@ -56,6 +57,9 @@ def _clean_start():
     """The backend is forced, so that a build that fails cannot fall back unnoticed."""
     use_backend(BACKENDS[0])
     reseed(0)
+    # diagnose() dates these by its engine's clock, and only tests change engines in one process.
+    for log in (history.backwards, node_lines._entries, writers._writes):
+        log.clear()
     yield
     safe_ops.reset()
     # If this stayed set, torch.compile would run eagerly in every later test.
@@ -86,6 +90,15 @@ def extension(request, _clean_start):
         pytest.skip("the extension does not build here")
     use_backend(request.param)
     return request.param == "cpp" and HAS_NATIVE_ENGINE
+
+
+@pytest.fixture
+def no_collector():
+    """Only reference counts free an object, so one in a cycle stays."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture

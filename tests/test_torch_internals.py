@@ -274,6 +274,13 @@ def test_watched_version_holds_no_memory():
     assert moved() and read() == 1
 
 
+def test_cached_parametrizations():
+    layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2))
+    with torch.nn.utils.parametrize.cached():
+        assert [id(layer.weight)] == list(map(id, internals.cached_parametrizations()))
+    assert internals.cached_parametrizations() == []
+
+
 def test_tables_of_a_module():
     inner, calls = torch.nn.BatchNorm1d(2), []
     outer = torch.nn.Sequential(inner)

@@ -160,6 +160,20 @@ SAFE_OPS_INLINE bool beats_in_argmax(W value, W best) {
   return !(value <= best) & (best == best);
 }
 
+int32_t integer_like(float);
+int64_t integer_like(double);
+
+// An integer of the same width that orders as the value does, with every NaN highest.
+template <class T>
+SAFE_OPS_INLINE auto ranking_key(T element) {
+  using Key = decltype(integer_like(Wide<T>{}));
+  constexpr Key kHighest = Key(~uint64_t{0} >> (65 - 8 * sizeof(Key)));
+  const Wide<T> value = widen(element);
+  // A denormal equals zero where the processor is set to flush them.
+  const Key bits = bit_cast<Key>(value), magnitude = value == 0 ? 0 : bits & kHighest;
+  return value != value ? kHighest : bits < 0 ? -magnitude : magnitude;
+}
+
 // Max pooling takes the first of equal values and the last NaN.
 template <class W>
 SAFE_OPS_INLINE auto beats_in_pool(W value, W best) {

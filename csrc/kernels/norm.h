@@ -1,8 +1,8 @@
-// Batch norm fused with an activation: its arguments, and the arithmetic that the CPU
-// loops and the CUDA threads share. docs/architecture.md gives the method.
+// A norm fused with an activation: its arguments, and the arithmetic that the CPU loops
+// and the CUDA threads share. docs/architecture.md gives the method.
 #pragma once
 
-#include "scalars.h"
+#include "curves.h"
 
 #ifndef __CUDACC_RTC__
 #include <math.h>
@@ -10,20 +10,20 @@
 
 namespace safe_ops {
 
-enum class Act : int32_t { kNone, kRelu, kRelu6, kLeakyRelu, kSilu, kHardswish };
-
-// Whether the slope takes more than two values, so that no mask can hold it.
-SAFE_OPS_INLINE bool is_smooth(Act act) { return act >= Act::kSilu; }
-
 // Where the mean and the variance come from. kSaved repeats an earlier forward.
 enum class Source : int32_t { kBatch, kRunning, kSaved };
 
-// The rows of Norm::statistics. With d = x - center, the normalised input is
+// A sample's rows in Norm::statistics. With d = x - center, the normalised input is
 // (d - remainder) * invstd, and the activation's input is d * scale + offset.
 enum Statistic { kCenter, kScale, kOffset, kInvstd, kRemainder, kStatistics };
 
-// x is [outer, channels, inner], and inner is 1 if the layout is channels-last. A run
-// is one plane, or one row if inner is 1. In a mask, each run starts a new byte.
+// x is [samples, outer, channels, inner], and inner is 1 if the layout is
+// channels-last. A set of elements shares a mean and a variance. It is `group`
+// neighbouring channels of one sample. So a batch norm has one sample and groups of 1,
+// an instance norm has many samples, and a group norm has larger groups too.
+//
+// A run is one plane, or one row if inner is 1. In a mask, each run has bytes of its
+// own.
 //
 // Forward: out = act(norm(x) + other), and mask notes where the slope is 1. It writes
 // statistics, and updates mean and var if the source is the batch.
@@ -35,11 +35,13 @@ struct Norm {
   Act act;
   Source source;
   int32_t has_narrow_parameters;  // Of x's type, and not of the type of arithmetic.
-  int64_t outer, channels, inner;
-  int64_t parts;  // Into how many shares each channel's sums are split.
+  int64_t samples, outer, channels, inner, group;
+  // The device chooses these: into how many shares each channel's sums are split, and
+  // the bytes of a run in the mask.
+  int64_t parts, run_bytes;
   double slope, momentum, eps;
   const void* x;
-  void* statistics;
+  void* statistics;  // A GPU takes null for a norm that changes nothing.
   double* scratch;
   // Any of these may be null.
   const void *other, *weight, *bias;
@@ -47,74 +49,105 @@ struct Norm {
   uint8_t* mask;
 
   SAFE_OPS_INLINE bool trains() const { return source == Source::kBatch; }
-  SAFE_OPS_INLINE int64_t count() const { return outer * channels * inner; }
+  SAFE_OPS_INLINE bool has_parameter_gradients() const {
+    return grad_weight || grad_bias;
+  }
+  SAFE_OPS_INLINE int64_t count() const { return samples * outer * channels * inner; }
   SAFE_OPS_INLINE int64_t run() const { return inner == 1 ? channels : inner; }
-  SAFE_OPS_INLINE int64_t run_bytes() const { return ceil_div(run(), 8); }
-  SAFE_OPS_INLINE int64_t mask_bytes() const { return count() / run() * run_bytes(); }
+  SAFE_OPS_INLINE int64_t mask_bytes() const { return count() / run() * run_bytes; }
 
-  // Scratch holds two rows of sums for each part, and then backward's two rows of
-  // factors. The parts are a page apart, or one core would prefetch another's lines.
-  SAFE_OPS_INLINE int64_t pitch() const { return ceil_div(channels, 16) * 16; }
-  SAFE_OPS_INLINE double* sums(int64_t part) const {
-    return scratch + part * (2 * pitch() + 512);
-  }
+  // For each sample, scratch holds two rows of sums for each part, and then backward's
+  // two rows of factors. The parts are a page apart, or one core would prefetch
+  // another's lines.
+  SAFE_OPS_INLINE int64_t pitch() const { return (channels + 15) & ~int64_t{15}; }
+  SAFE_OPS_INLINE int64_t part_pitch() const { return 2 * pitch() + 512 * (parts > 1); }
   SAFE_OPS_INLINE int64_t scratch_size() const {
-    return (parts + 1) * (2 * pitch() + 512);
+    return samples * (parts + 1) * part_pitch();
+  }
+  template <class S = double>
+  SAFE_OPS_INLINE S* sums(int64_t sample, int64_t part) const {
+    return reinterpret_cast<S*>(scratch) + (sample * (parts + 1) + part) * part_pitch();
   }
   template <class W>
-  SAFE_OPS_INLINE W* factors(int row) const {
-    return reinterpret_cast<W*>(sums(parts) + row * pitch());
+  SAFE_OPS_INLINE W* factors(int64_t sample, int row) const {
+    return reinterpret_cast<W*>(sums(sample, parts) + row * pitch());
   }
   template <class W>
-  SAFE_OPS_INLINE W* row(Statistic statistic) const {
-    return static_cast<W*>(statistics) + statistic * channels;
+  SAFE_OPS_INLINE W* row(int64_t sample, Statistic statistic) const {
+    return static_cast<W*>(statistics) + (sample * kStatistics + statistic) * channels;
   }
 };
 
-// The steps that take one channel at a time, between the passes over x.
+// What a pass knows of a channel. With g the gradient of the activation's input, that
+// of x is g * scale + (x - center) * tilt + shift.
+template <class V>
+struct Factors {
+  V center, scale, offset, shift, tilt;
+};
+
+// The steps that take one channel of one sample at a time, between the passes over x.
 template <class T>
 struct Channel {
   using W = Wide<T>;
   const Norm& n;
-  int64_t c;
+  int64_t sample, c;
 
   // Squares are summed about this, or a large mean would cancel the variance. It is the
-  // median of three samples, so that one outlier does no harm.
+  // median of three of the set's elements, so that one outlier does no harm. c must be
+  // the set's first channel.
   SAFE_OPS_INLINE W guess_center() const {
-    const W a = sample(0.17), b = sample(0.43), other = sample(0.79);
+    const W a = element(44), b = element(110), other = element(202);
     const W low = a < b ? a : b, high = a < b ? b : a;
     return other < low ? low : other > high ? high : other;
   }
 
-  SAFE_OPS_INLINE void from_sums(double guess, double sum, double squares) const {
-    const double count = double(n.outer * n.inner), shift = sum / count;
-    const double spread = squares / count - shift * shift;
+  // Both of these store the statistics if they are told to. The sums are the set's.
+  SAFE_OPS_INLINE Factors<W> from_sums(double guess, double sum, double squares,
+                                       bool stores) const {
+    const double count = set_size(), shift = sum * (1 / count);
+    const double spread = squares * (1 / count) - shift * shift;
     const double var = spread < 0 ? 0 : spread;
     const W center = W(guess + shift);
-    settle(center, guess - center + shift, var);
-    update(n.mean, guess + shift);
-    update(n.var, var * count / (count - 1));
+    if (stores && n.mean) update(n.mean, guess + shift);
+    if (stores && n.var) update(n.var, var * count / (count - 1));
+    return settle(center, guess - center + shift, var, stores);
+  }
+  SAFE_OPS_INLINE Factors<W> from_running(bool stores) const {
+    return settle(read(n.mean), 0, read(n.var), stores);
   }
 
-  SAFE_OPS_INLINE void from_running() const { settle(read(n.mean), 0, read(n.var)); }
+  // Given the set's sums of g * scale, and of that times x - center.
+  SAFE_OPS_INLINE void from_gradient(double sum, double moment, W& shift,
+                                     W& tilt) const {
+    const double share = 1 / set_size();
+    const double slope = for_weight(sum, moment) * saved(kInvstd) * share;
+    shift = W(saved(kRemainder) * slope - sum * share);
+    tilt = W(-slope);
+  }
 
-  // Given the sums of the gated gradient, and of that times x - center.
-  SAFE_OPS_INLINE void from_gradient(double sum, double moment) const {
-    const double count = double(n.outer * n.inner);
-    const double invstd = n.row<W>(kInvstd)[c], remainder = n.row<W>(kRemainder)[c];
-    const double for_weight = (moment - remainder * sum) * invstd;
-    const double tilt = for_weight * invstd / count;
-    n.factors<W>(0)[c] = W(remainder * tilt - sum / count);
-    n.factors<W>(1)[c] = W(-tilt);
-    if (n.grad_weight) write(n.grad_weight, for_weight);
-    if (n.grad_bias) write(n.grad_bias, sum);
+  // This sample's term of the weight's gradient, given the channel's sums of g, and of
+  // g times x - center. The first is its term of the bias's gradient.
+  SAFE_OPS_INLINE double for_weight(double sum, double moment) const {
+    return (moment - saved(kRemainder) * sum) * saved(kInvstd);
+  }
+  SAFE_OPS_INLINE void write_gradients(double of_weight, double of_bias) const {
+    if (n.grad_weight) write(n.grad_weight, of_weight);
+    if (n.grad_bias) write(n.grad_bias, of_bias);
+  }
+
+  SAFE_OPS_INLINE W& saved(Statistic statistic) const {
+    return n.row<W>(sample, statistic)[c];
   }
 
  private:
-  SAFE_OPS_INLINE W sample(double at) const {
-    const int64_t outer = int64_t(at * n.outer), inner = int64_t(at * n.inner);
-    return widen(
-        static_cast<const T*>(n.x)[(outer * n.channels + c) * n.inner + inner]);
+  SAFE_OPS_INLINE double set_size() const {
+    return double(n.outer * n.group * n.inner);
+  }
+  // The one that is at / 256 of the way through each of the set's dimensions.
+  SAFE_OPS_INLINE W element(int at) const {
+    const int64_t outer = sample * n.outer + (at * n.outer >> 8);
+    const int64_t run = outer * n.channels + c + (at * n.group >> 8);
+    return widen(static_cast<const T*>(n.x)[run * n.inner + (at * n.inner >> 8)]);
   }
   SAFE_OPS_INLINE W read(const void* from) const {
     return n.has_narrow_parameters ? widen(static_cast<const T*>(from)[c])
@@ -125,23 +158,19 @@ struct Channel {
     static_cast<W*>(to)[c] = W(value);
   }
   SAFE_OPS_INLINE void update(void* running, double value) const {
-    if (running) write(running, n.momentum * value + (1 - n.momentum) * read(running));
+    write(running, n.momentum * value + (1 - n.momentum) * read(running));
   }
-  SAFE_OPS_INLINE void settle(W center, double remainder, double var) const {
+  SAFE_OPS_INLINE Factors<W> settle(W center, double remainder, double var,
+                                    bool stores) const {
     const double invstd = 1 / sqrt(var + n.eps);
     const double scale = n.weight ? invstd * read(n.weight) : invstd;
-    n.row<W>(kCenter)[c] = center;
-    n.row<W>(kScale)[c] = W(scale);
-    n.row<W>(kOffset)[c] = W((n.bias ? read(n.bias) : 0) - remainder * scale);
-    n.row<W>(kInvstd)[c] = W(invstd);
-    n.row<W>(kRemainder)[c] = W(remainder);
+    const Factors<W> f{center, W(scale),
+                       W((n.bias ? read(n.bias) : 0) - remainder * scale)};
+    if (!stores) return f;
+    saved(kCenter) = f.center, saved(kScale) = f.scale, saved(kOffset) = f.offset;
+    saved(kInvstd) = W(invstd), saved(kRemainder) = W(remainder);
+    return f;
   }
-};
-
-// What a pass knows of a channel. The last two are Norm::factors().
-template <class V>
-struct Factors {
-  V center, scale, offset, shift, tilt;
 };
 
 // What a pass reads and leaves of one element, or of a vector of them. A pass that sums
@@ -152,67 +181,8 @@ struct Cell {
   decltype(V{} > V{}) bit;
 };
 
-// The activation. Math has a value type V, with splat(), fma() and exp(). The CPU
-// compiles a loop for each kind, and a GPU chooses as it runs.
-enum class Kind { kPiecewise, kSilu, kHardswish, kAny };
-
-template <class M, Kind kKind>
-struct Curve {
-  using Math = M;
-  using V = typename M::V;
-
-  SAFE_OPS_INLINE explicit Curve(const Norm& n)
-      : act_(n.act),
-        // No comparison with NaN holds, so that stands for no bound.
-        low_(M::splat(n.act == Act::kNone ? bit_cast<float>(0x7fc00000u) : 0)),
-        high_(M::splat(n.act == Act::kRelu6 ? 6 : bit_cast<float>(0x7fc00000u))),
-        slope_(M::splat(n.slope)) {}
-
-  // As in stock, a NaN passes every activation but the leaky one.
-  SAFE_OPS_INLINE auto passes(V z) const {
-    if (act_ == Act::kLeakyRelu) return decltype(z > z)(z > low_);
-    return decltype(z > z)(!((z <= low_) | (z >= high_)));
-  }
-
-  SAFE_OPS_INLINE V value(V z) const {
-    const V zero{}, one = M::splat(1);
-    if (is(Kind::kSilu, Act::kSilu)) return z / (one + M::exp(-z));
-    if (is(Kind::kHardswish, Act::kHardswish))
-      return z * clamp((z + M::splat(3)) * M::splat(1.0 / 6), zero, one);
-    if (act_ == Act::kLeakyRelu) return z > zero ? z : z * slope_;
-    return clamp(z, low_, high_);
-  }
-
-  template <class Bit>
-  SAFE_OPS_INLINE V gate(V grad, V z, Bit bit) const {
-    const V zero{}, one = M::splat(1), three = M::splat(3);
-    if (is(Kind::kSilu, Act::kSilu)) {
-      const V sigmoid = one / (one + M::exp(-z));
-      return grad * sigmoid * M::fma(z, one - sigmoid, one);
-    }
-    if (is(Kind::kHardswish, Act::kHardswish)) {
-      const V between = grad * M::fma(z, M::splat(1.0 / 3), M::splat(0.5));
-      return z <= -three ? zero : z >= three ? grad : between;
-    }
-    if (act_ == Act::kLeakyRelu) return bit ? grad : grad * slope_;
-    return bit ? grad : zero;
-  }
-
- private:
-  SAFE_OPS_INLINE bool is(Kind kind, Act act) const {
-    return kKind == Kind::kAny ? act_ == act : kKind == kind;
-  }
-  static SAFE_OPS_INLINE V clamp(V z, V low, V high) {
-    z = z < low ? low : z;
-    return z > high ? high : z;
-  }
-
-  Act act_;
-  V low_, high_, slope_;
-};
-
 // The four passes over x. The constants say what a pass can touch, and null pointers
-// what it does not touch in this call.
+// what it does not touch in this call. C is a curve of curves.h.
 struct Pass {
   static constexpr bool kSums = false, kReadsOther = false, kWritesOut = false,
                         kWritesGated = false, kReadsMask = false, kWritesMask = false,
@@ -221,31 +191,35 @@ struct Pass {
   const void *x, *other;
   void *out, *gated;
   uint8_t* mask;
+  // What apply() asks, which a loop may fix. The second says that other is the gradient
+  // of the activation's input.
+  bool has_mask, is_gated = false;
 
   SAFE_OPS_INLINE explicit Pass(const Norm& n)
-      : x(n.x), other(n.other), out(n.out), gated(n.gated), mask(n.mask) {}
+      : x(n.x),
+        other(n.other),
+        out(n.out),
+        gated(n.gated),
+        mask(n.mask),
+        has_mask(n.mask) {}
 };
 
-template <class C>
 struct SumInput : Pass {
   static constexpr bool kSums = true;
   using Pass::Pass;
 
-  template <class V>
-  SAFE_OPS_INLINE void apply(Cell<V>& e, const Factors<V>& f) const {
+  template <class C, class V>
+  SAFE_OPS_INLINE void apply(const C&, Cell<V>& e, const Factors<V>& f) const {
     e.gated = e.centered = e.x - f.center;
   }
 };
 
-template <class C>
 struct Activate : Pass {
   static constexpr bool kReadsOther = true, kWritesOut = true, kWritesMask = true;
-  C curve;
+  using Pass::Pass;
 
-  SAFE_OPS_INLINE explicit Activate(const Norm& n) : Pass(n), curve(n) {}
-
-  template <class V>
-  SAFE_OPS_INLINE void apply(Cell<V>& e, const Factors<V>& f) const {
+  template <class C, class V>
+  SAFE_OPS_INLINE void apply(const C& curve, Cell<V>& e, const Factors<V>& f) const {
     V z = C::Math::fma(e.x - f.center, f.scale, f.offset);
     if (other) z = z + e.other;
     e.bit = curve.passes(z);
@@ -254,57 +228,44 @@ struct Activate : Pass {
 };
 
 // Outside training this is all of backward.
-template <class C>
 struct SumGradient : Pass {
   static constexpr bool kSums = true, kReadsOther = true, kWritesOut = true,
                         kWritesGated = true, kReadsMask = true;
-  C curve;
 
-  SAFE_OPS_INLINE explicit SumGradient(const Norm& n) : Pass(n), curve(n) {
+  SAFE_OPS_INLINE explicit SumGradient(const Norm& n) : Pass(n) {
     if (n.trains()) out = nullptr;
   }
 
-  template <class V>
-  SAFE_OPS_INLINE void apply(Cell<V>& e, const Factors<V>& f) const {
+  template <class C, class V>
+  SAFE_OPS_INLINE void apply(const C& curve, Cell<V>& e, const Factors<V>& f) const {
     e.centered = e.x - f.center;
     // These are forward's very operations, or the slope could flip near zero.
     const V z = C::Math::fma(e.centered, f.scale, f.offset);
-    if (!mask) e.bit = curve.passes(z);
+    if (!has_mask) e.bit = curve.passes(z);
     e.gated = curve.gate(e.other, z, e.bit);
     e.out = e.gated * f.scale;
   }
 };
 
-template <class C>
-struct InputGradient : SumGradient<C> {
+// If the last pass has stored gated, this one reads that, and needs no curve.
+struct InputGradient : SumGradient {
   static constexpr bool kSums = false, kWritesGated = false, kReadsFactors = true;
 
-  SAFE_OPS_INLINE explicit InputGradient(const Norm& n) : SumGradient<C>(n) {
-    this->out = n.out;
-    if (n.gated) this->other = n.gated, this->mask = nullptr;
+  SAFE_OPS_INLINE explicit InputGradient(const Norm& n) : SumGradient(n) {
+    out = n.out;
+    if (n.gated) other = n.gated, mask = nullptr, is_gated = true;
   }
 
-  template <class V>
-  SAFE_OPS_INLINE void apply(Cell<V>& e, const Factors<V>& f) const {
-    if (this->gated) {
+  template <class C, class V>
+  SAFE_OPS_INLINE void apply(const C& curve, Cell<V>& e, const Factors<V>& f) const {
+    if (is_gated) {
       e.centered = e.x - f.center;
       e.gated = e.other;
     } else {
-      SumGradient<C>::apply(e, f);
+      SumGradient::apply(curve, e, f);
     }
-    e.out = (e.gated + C::Math::fma(e.centered, f.tilt, f.shift)) * f.scale;
+    e.out = C::Math::fma(e.gated, f.scale, C::Math::fma(e.centered, f.tilt, f.shift));
   }
 };
-
-// The factors that a pass uses, each fetched by load(pointer to its row).
-template <class P, class W, class Load>
-SAFE_OPS_INLINE auto factors_for(const Norm& n, Load load) {
-  Factors<decltype(load(n.row<W>(kCenter)))> f{load(n.row<W>(kCenter))};
-  if constexpr (P::kWritesOut)
-    f.scale = load(n.row<W>(kScale)), f.offset = load(n.row<W>(kOffset));
-  if constexpr (P::kReadsFactors)
-    f.shift = load(n.factors<W>(0)), f.tilt = load(n.factors<W>(1));
-  return f;
-}
 
 }  // namespace safe_ops

@@ -206,9 +206,9 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
   at::Tensor gate, kept;
   {
     const at::AutoDispatchBelowADInplaceOrView below;
+    if (own_flags.defined()) kept = new_bytes(ceil_div(own_flags.numel(), 8), x);
     if (traits.gate != Gate::kNone)
-      gate = spread_mask(operand, traits.gate == Gate::kBlock, x.sizes(), order);
-    if (own_flags.defined()) kept = folded(own_flags);
+      gate = spread_mask(operand, traits.gate == Gate::kBlock, x.sizes(), order, kept);
     const at::Tensor mask = call_map(call, x, other, gate, out, record);
     if (!kept.defined()) kept = mask;
   }

@@ -149,7 +149,7 @@ void unpool(const Pool& p) {
 
 void fold(const Fold& f) { spread(loops().fold, f, f.bytes(), 1); }
 
-int64_t parts_of_norm(const Norm& n) { return norm_parts(n, at::get_num_threads()); }
+void plan(Norm& n) { plan_norm(n, at::get_num_threads()); }
 
 void prepare_outputs(const Norm& n) {
   for (void* out : {n.out, n.gated})
@@ -159,18 +159,18 @@ void prepare_outputs(const Norm& n) {
 
 void norm(const Norm& n) {
   prepare_outputs(n);
-  run_norm(loops(), n, spread_range);
+  NormSchedule(loops(), n, at::get_num_threads(), spread_range).forward();
 }
 
 void norm_backward(const Norm& n) {
   prepare_outputs(n);
-  run_norm_backward(loops(), n, spread_range);
+  NormSchedule(loops(), n, at::get_num_threads(), spread_range).backward();
 }
 
 }  // namespace
 
-const Kernels kernels = {map,    pack, argmax,        put,  pool,
-                         unpool, fold, parts_of_norm, norm, norm_backward};
+const Kernels kernels = {map,  pack,    argmax, put,  pool,         unpool,
+                         fold, nullptr, plan,   norm, norm_backward};
 
 void bernoulli(const at::Generator& generator, double p, uint8_t* flags,
                int64_t count) {

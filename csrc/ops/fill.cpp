@@ -26,8 +26,10 @@ struct FillBackward final : LinearBackward {
     const at::Tensor dense = in_order(grad, order);
     const at::Tensor out =
         spent || !dense.is_same(grad) ? dense : empty_in_order(grad, order);
-    map({Formulas::code<Select>(), 0, 0}, dense, {}, 1, out,
-        spread_mask(unfolded(bytes), false, grad.sizes(), order));
+    at::Tensor mask = new_bytes(ceil_div(grad.numel(), 8), grad);
+    if (!spread({}, bytes.contiguous(), shape, false, grad.sizes(), order, mask))
+      mask = spread_mask(unfolded(bytes), false, grad.sizes(), order);
+    map({Formulas::code<Select>(), 0, 0}, dense, {}, 1, out, mask);
     return out;
   }
 
@@ -49,16 +51,22 @@ struct FillBackward final : LinearBackward {
 // Where the innermost dimensions fill whole bytes, they are packed first, and only
 // those bytes are repeated.
 at::Tensor spread_mask(const at::Tensor& flags, bool invert, at::IntArrayRef sizes,
-                       const Order& order) {
+                       const Order& order, const at::Tensor& folded) {
   const at::Tensor mask = new_bytes(ceil_div(c10::multiply_integers(sizes), 8), flags);
-  const at::Tensor spread = flags.sizes() == sizes ? flags : flags.expand(sizes);
-  int64_t run = 1, outer = is_expanded(spread) && mask.numel() ? spread.dim() : 0;
+  const at::Tensor own = unexpanded(flags);
+  if ((folded.defined() || own.sizes() != sizes) &&
+      spread(own, folded, own.sizes(), invert, sizes, order, mask))
+    return mask;
+  if (folded.defined())
+    fold(own.logical_not().contiguous().view(at::kByte), 1, folded, false);
+  const at::Tensor expanded = flags.sizes() == sizes ? flags : flags.expand(sizes);
+  int64_t run = 1, outer = is_expanded(expanded) && mask.numel() ? expanded.dim() : 0;
   while (outer > 0 && (run % 8 || run < 2048)) run *= sizes[order[--outer]];
   if (outer == 0) {
-    pack(in_order(spread, order), invert, mask);
+    pack(in_order(expanded, order), invert, mask);
     return mask;
   }
-  const at::Tensor whole = spread.permute(order);
+  const at::Tensor whole = expanded.permute(order);
   at::Tensor core = whole;
   for (int64_t d = 0; d < outer; ++d)
     if (core.stride(d) == 0) core = core.narrow(d, 0, 1);
@@ -80,12 +88,6 @@ at::Tensor flags_to_keep(const at::Tensor& x, const at::Tensor& flags) {
   // A full mask is saved with the order of its bits.
   const bool is_smaller = count < x.numel() || count < ceil_div(count, 8) + x.dim();
   return x.numel() && is_smaller ? own : at::Tensor();
-}
-
-at::Tensor folded(const at::Tensor& flags) {
-  const at::Tensor bytes = new_bytes(ceil_div(flags.numel(), 8), flags);
-  fold(flags.logical_not().contiguous().view(at::kByte), 1, bytes, false);
-  return bytes;
 }
 
 NodePointer fill_backward(at::IntArrayRef shape) {

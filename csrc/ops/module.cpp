@@ -51,7 +51,7 @@ PYBIND11_MODULE(safe_ops_cpu, module) {
                     bool unfolds) { fold(places, bits, packed, unfolds); });
 
   kernel("norm", [](const std::string& act, double slope, int source, double momentum,
-                    double eps, bool is_backward,
+                    double eps, int64_t samples, int64_t group, bool is_backward,
                     const std::array<Optional, 12>& given) {
     const auto at = [&](int i) { return given[i].value_or(at::Tensor()); };
     const at::DimVector shape = shape_of(given[0].value());
@@ -61,7 +61,9 @@ PYBIND11_MODULE(safe_ops_cpu, module) {
                                           Source(source),
                                           slope,
                                           momentum,
-                                          eps},
+                                          eps,
+                                          samples,
+                                          group},
                                          {at(0), at(1), at(2), at(3), at(4), at(5),
                                           at(6), at(7), at(8), at(9), at(10), at(11)});
   });

@@ -19,7 +19,7 @@ bool may_be_saved(const at::Tensor& x);
 // Only Python can see what a type of node saves, so it says that once it has looked.
 void describe_producer(const at::Tensor& x, bool saves, bool saves_result);
 
-// The fused batch norm's kernels are checked apart.
+// The fused norms' kernels are checked apart.
 void serve_norms(c10::Device device, bool served);
 bool is_norm_served(const at::Tensor& x);
 
@@ -43,6 +43,8 @@ at::Tensor try_max_pool(const at::Tensor& x, const Window& window, bool ceil_mod
 // Any tensor but x may be undefined.
 struct NormInputs {
   at::Tensor x, weight, bias, residual, mean, var;
+  int64_t groups =
+      0;  // For a group norm. It then trains, and has no running statistics.
 };
 // What has become of the outputs of one layer that fuse() has marked.
 struct NormLayer {
@@ -54,9 +56,9 @@ struct NormLayer {
   bool may_feed_smooth() const { return fed_smooth || !fed_other; }
 };
 // With a layer and no activation, the activation may come later, through the next.
-at::Tensor try_batch_norm(const NormInputs& inputs, bool training, double momentum,
-                          double eps, std::string_view activation, double slope,
-                          bool inplace, const std::shared_ptr<NormLayer>& layer);
+at::Tensor try_norm(NormInputs inputs, bool training, double momentum, double eps,
+                    std::string_view activation, double slope, bool inplace,
+                    const std::shared_ptr<NormLayer>& layer);
 at::Tensor try_after_norm(const at::Tensor& y, Act act, double slope, bool inplace);
 void define_norm_operators();
 

@@ -30,11 +30,23 @@ std::optional<at::ScalarType> type_of_parameters(const NormInputs& in) {
                                          : std::nullopt;
 }
 
+bool takes_groups(const at::Tensor& x, int64_t groups) {
+  const int64_t plane = x.numel() / (x.size(0) * x.size(1)), group = x.size(1) / groups;
+  // Each plane has its own row of statistics, which must not outweigh it.
+  const int64_t row = kStatistics * c10::elementSize(at::toOpMathType(x.scalar_type()));
+  // On a GPU, each channel's threads read the sums of its whole group.
+  return x.size(1) % groups == 0 && plane * x.element_size() > row &&
+         (x.is_cpu() || group <= 2 * plane) &&
+         (x.is_contiguous() ==
+          (x.suggest_memory_format() == at::MemoryFormat::Contiguous));
+}
+
 bool takes(const NormInputs& in, const NormCall& call) {
   const at::Tensor &x = in.x, &residual = in.residual;
   const bool trains = call.source == Source::kBatch;
-  if (!is_norm_served(x) || x.dim() < 2 || !x.numel() || !(call.eps > 0) ||
-      (trains && x.numel() == x.size(1)))
+  if (!is_norm_served(x) || x.dim() < 2 || !x.numel() ||
+      !(trains ? call.eps > 0 : call.eps >= 0) || (trains && x.numel() == x.size(1)) ||
+      (in.groups && !takes_groups(x, in.groups)))
     return false;
   if (in.mean.defined() != in.var.defined() || !(trains || in.mean.defined()))
     return false;
@@ -64,8 +76,12 @@ bool takes(const NormInputs& in, const NormCall& call) {
 }  // namespace
 
 std::vector<int64_t> NormBackward::settings() const {
-  return {int(call.act), int(call.source), int(parameter_type),
-          std::bit_cast<int64_t>(call.slope), std::bit_cast<int64_t>(call.eps)};
+  return {int(call.act),
+          int(call.source),
+          int(parameter_type),
+          call.group,
+          std::bit_cast<int64_t>(call.slope),
+          std::bit_cast<int64_t>(call.eps)};
 }
 
 NodePointer NormBackward::blank() const {
@@ -82,6 +98,7 @@ SavedNorm NormBackward::saved(at::ArrayRef<at::Tensor> kept) const {
           kept[kKeptOrder],
           call.source == Source::kBatch,
           call.eps,
+          call.group,
           num_outputs() ? next_edge(kBias) : autograd::Edge()};
 }
 
@@ -158,9 +175,12 @@ bool is_norm_served(const at::Tensor& x) {
          thread_is_untraced();
 }
 
-at::Tensor try_batch_norm(const NormInputs& in, bool training, double momentum,
-                          double eps, std::string_view activation, double slope,
-                          bool inplace, const std::shared_ptr<NormLayer>& layer) {
+at::Tensor try_norm(NormInputs in, bool training, double momentum, double eps,
+                    std::string_view activation, double slope, bool inplace,
+                    const std::shared_ptr<NormLayer>& layer) {
+  // Stock's group norm saves this copy, so the original may be overwritten.
+  if (in.groups && is_norm_served(in.x))
+    in.x = in.x.contiguous(in.x.suggest_memory_format());
   NormCall call{{},
                 act_named(activation),
                 training ? Source::kBatch : Source::kRunning,
@@ -175,7 +195,8 @@ at::Tensor try_batch_norm(const NormInputs& in, bool training, double momentum,
   const bool record = is_recording() && (learns(in.x) || learns(in.weight) ||
                                          learns(in.bias) || learns(in.residual));
   // A frozen norm is affine, so its backward needs nothing of x but the slope.
-  const bool keeps_input = training || learns(in.weight) || is_smooth(call.act);
+  const bool keeps_weight = training || learns(in.weight);
+  const bool keeps_input = keeps_weight || is_smooth(call.act);
   const bool keeps_mask =
       record && call.act != Act::kNone && (in.residual.defined() || !keeps_input);
 
@@ -186,7 +207,7 @@ at::Tensor try_batch_norm(const NormInputs& in, bool training, double momentum,
         autograd::collect_next_edges(in.x, in.weight, in.bias, in.residual));
   }
   const Order order = norm_order(in.x);
-  call.shape = lines_in(in.x.sizes(), 1, order);
+  set_geometry(call, in.x, in.groups);
   at::Tensor out, statistics, mask;
   {
     const at::AutoDispatchBelowADInplaceOrView below;
@@ -204,12 +225,13 @@ at::Tensor try_batch_norm(const NormInputs& in, bool training, double momentum,
   node->call = call;
   node->parameter_type = *parameter_type;
   const at::Tensor none;
-  Backward::attach(
-      node, out, false,
-      {statistics, keeps_input ? in.x : none, in.weight, keeps_mask ? mask : none,
-       keeps_mask || !keeps_input ? order_tensor(order) : none});
+  Backward::attach(node, out, false,
+                   {statistics, keeps_input ? in.x : none,
+                    keeps_weight ? in.weight : none, keeps_mask ? mask : none,
+                    keeps_mask || !keeps_input ? order_tensor(order) : none});
   watch_as_stock(node->watch, call.act, inplace, none, out);
-  for (const at::Tensor& t : {keeps_input ? none : in.x, in.mean, in.var})
+  for (const at::Tensor& t :
+       {keeps_input ? none : in.x, keeps_weight ? none : in.weight, in.mean, in.var})
     node->watch.add_input(t);
   return out;
 }

@@ -1,4 +1,4 @@
-// The fused batch norm's autograd node.
+// A fused norm's autograd node.
 //
 // Note [Activations that come later]
 //
@@ -14,6 +14,10 @@
 //    shares of any other users of y, which is right since backward is linear.
 // 4. If anything could see the gradient of y, such as a hook or autograd.grad(loss, y),
 //    the activation computes that gradient and sends it along its edge.
+//
+// For example, in `F.relu(norm(x))` the ReLU saves a mask. Backward calls its node,
+// which passes on nothing, and then the norm's, which reads x, the gradient and the
+// mask.
 #pragma once
 
 #include "backward.h"
@@ -32,6 +36,7 @@ struct SavedNorm {
   at::Tensor statistics, x, weight, order;
   bool trains = false;
   double eps = 0;
+  int64_t group = 1;
   autograd::Edge bias;  // Its values are in the statistics.
 };
 
@@ -60,7 +65,10 @@ class NormBackward final : public Backward {
   std::shared_ptr<NormLayer> layer;  // Set if an activation may come later.
   std::optional<uint64_t> checksum;  // Of the output, if that activation may be smooth.
 
-  std::string name() const override { return "SafeBatchNormActBackward"; }
+  std::string name() const override {
+    return call.is_batch_norm() ? "SafeBatchNormActBackward"
+                                : "SafeGroupNormActBackward";
+  }
   autograd::variable_list apply(autograd::variable_list&& grads) override;
 
   // For the activation's node, in backward.

@@ -37,6 +37,7 @@ struct ActivationBackward final : Backward {
     if (!lender()) return all;
     all.push_back(int(norm->call.source));
     all.push_back(std::bit_cast<int64_t>(norm->call.eps));
+    all.push_back(norm->call.group);
     return all;
   }
   NodePointer blank() const override {
@@ -73,7 +74,7 @@ struct ActivationBackward final : Backward {
   at::Tensor pull(const Share& share, const Tensors& kept) const {
     if (lender()) return gated(share, norm->saved(at::TensorList(kept).slice(2)), {});
     const at::Tensor statistics =
-        identity_statistics(share.mask, share.grad.size(1), share.grad.scalar_type());
+        identity_statistics(share.mask, share.grad.scalar_type());
     return gated(share, {statistics}, next_edges());
   }
 };

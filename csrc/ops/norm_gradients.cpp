@@ -1,7 +1,9 @@
-// The fused batch norm's backward, in its kernels and in stock's ops.
+// A fused norm's backward, in its kernels and in stock's ops.
+#include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/hardswish_backward.h>
 #include <ATen/ops/native_batch_norm.h>
 #include <ATen/ops/native_batch_norm_backward.h>
+#include <ATen/ops/softplus.h>
 #include <ATen/ops/where.h>
 
 #include "../torch_assumptions.h"
@@ -27,7 +29,9 @@ struct Launch {
             norm.trains ? Source::kBatch : Source::kRunning,
             share.slope,
             0,
-            norm.eps};
+            norm.eps,
+            norm.statistics.size(0),
+            norm.group};
     TORCH_CHECK(!norm.x.defined() || norm.x.sizes() == share.grad.sizes(),
                 "safe_ops: the saved input has shape ", norm.x.sizes(),
                 ", but its gradient has shape ", share.grad.sizes());
@@ -67,29 +71,87 @@ at::Tensor passes(const Share& share, const SavedNorm& norm) {
   return gated_by_kernels({ones, share.mask, share.order, share.act, 0}, norm).ne(0);
 }
 
-// The arguments of stock's norm, in the type of the statistics.
-struct StockNorm {
-  explicit StockNorm(const SavedNorm& norm) {
-    const at::Tensor& rows = norm.statistics;
-    if (norm.weight.defined()) weight = norm.weight.to(rows.scalar_type());
-    mean = rows[kCenter].add(rows[kRemainder]);
-    invstd = rows[kInvstd];
-    if (!norm.trains) running_mean = mean, running_var = invstd.pow(-2).sub(norm.eps);
+// A statistic or a parameter, shaped to broadcast with a tensor of this many
+// dimensions.
+at::Tensor broadcastable(const at::Tensor& values, int64_t dims) {
+  at::DimVector shape(dims, 1);
+  shape[0] = -1, shape[1] = values.size(-1);
+  return values.reshape(shape);
+}
+
+at::Tensor channel_sums(const at::Tensor& t) {
+  at::DimVector shape(t.dim() - 1, 1);
+  shape[0] = t.size(1);
+  return t.sum_to_size(shape).reshape(-1);
+}
+
+// The norm as one of stock's batch norms, in the type of the statistics. For a group
+// norm each set is a channel of that, and the weight and the bias come after it.
+class StockNorm {
+ public:
+  explicit StockNorm(const SavedNorm& norm)
+      : norm_(norm), has_sets_(norm.group > 1 || norm.statistics.size(0) > 1) {
+    if (norm.weight.defined()) weight_ = norm.weight.to(norm.statistics.scalar_type());
+    const auto of_sets = [&](const at::Tensor& t) {
+      return t.slice(1, 0, {}, norm.group).reshape(-1);
+    };
+    mean_ = of_sets(row(kCenter).add(row(kRemainder)));
+    invstd_ = of_sets(row(kInvstd));
+    if (norm.trains) return;
+    running_mean_ = mean_, running_var_ = invstd_.pow(-2).sub(norm.eps);
+    if (!weight_.defined()) weight_ = of_sets(row(kScale)).div(invstd_);
   }
 
-  at::Tensor weight, mean, invstd, running_mean, running_var;
-};
+  at::Tensor output() const {
+    at::Tensor bias = row(kOffset).addcmul(row(kRemainder), row(kScale));
+    if (is_recording() && norm_.bias.is_valid())
+      bias = bias.add(zeros_with(norm_.bias, bias));
+    if (!has_sets_) return forward(norm_.x, weight_, bias.squeeze(0));
+    return weighted(normalised())
+        .add(broadcastable(bias, norm_.x.dim()))
+        .to(norm_.x.scalar_type());
+  }
 
-at::Tensor before_activation(const SavedNorm& norm) {
-  const StockNorm stock(norm);
-  const at::Tensor& rows = norm.statistics;
-  at::Tensor bias = rows[kOffset].addcmul(rows[kRemainder], rows[kScale]);
-  if (is_recording() && norm.bias.is_valid())
-    bias = bias.add(zeros_with(norm.bias, rows));
-  return std::get<0>(at::native_batch_norm(norm.x, stock.weight, bias,
-                                           stock.running_mean, stock.running_var,
-                                           norm.trains, 0, norm.eps));
-}
+  // Those of the input, the weight and the bias.
+  std::tuple<at::Tensor, at::Tensor, at::Tensor> gradients(
+      const at::Tensor& grad) const {
+    if (!has_sets_) return backward(grad, norm_.x, weight_);
+    const at::Tensor wide = grad.to(mean_.scalar_type());
+    const at::Tensor of_input =
+        std::get<0>(backward(in_sets(weighted(wide)), in_sets(norm_.x), {}));
+    return {of_input.reshape(grad.sizes()).to(grad.scalar_type()),
+            channel_sums(wide.mul(normalised())), channel_sums(wide)};
+  }
+
+ private:
+  at::Tensor row(Statistic statistic) const {
+    return norm_.statistics.select(1, statistic);
+  }
+  at::Tensor in_sets(const at::Tensor& t) const {
+    return t.to(mean_.scalar_type()).reshape({1, mean_.size(0), -1});
+  }
+  at::Tensor normalised() const {
+    return forward(in_sets(norm_.x), {}, {}).reshape(norm_.x.sizes());
+  }
+  at::Tensor weighted(const at::Tensor& t) const {
+    return weight_.defined() ? t.mul(broadcastable(weight_, t.dim())) : t;
+  }
+  at::Tensor forward(const at::Tensor& x, const at::Tensor& weight,
+                     const at::Tensor& bias) const {
+    return std::get<0>(at::native_batch_norm(x, weight, bias, running_mean_,
+                                             running_var_, norm_.trains, 0, norm_.eps));
+  }
+  std::tuple<at::Tensor, at::Tensor, at::Tensor> backward(
+      const at::Tensor& grad, const at::Tensor& x, const at::Tensor& weight) const {
+    return at::native_batch_norm_backward(grad, x, weight, running_mean_, running_var_,
+                                          mean_, invstd_, norm_.trains, norm_.eps,
+                                          {true, !has_sets_, !has_sets_});
+  }
+
+  const SavedNorm& norm_;
+  const bool has_sets_;
+  at::Tensor weight_, mean_, invstd_, running_mean_, running_var_;
+};
 
 }  // namespace
 
@@ -99,10 +161,16 @@ at::Tensor gated(const Share& share, const SavedNorm& norm,
   if (share.act == Act::kNone) return grad;
   if (kernels_take(grad)) return gated_by_kernels(share, norm);
   if (share.act == Act::kHardswish)
-    return at::hardswish_backward(grad, before_activation(norm));
-  if (share.act == Act::kSilu) {
-    const at::Tensor z = before_activation(norm), sigmoid = z.sigmoid();
-    return grad.mul(sigmoid).mul(z.mul(sigmoid.neg().add(1)).add(1));
+    return at::hardswish_backward(grad, StockNorm(norm).output());
+  if (share.act == Act::kGelu || share.act == Act::kGeluTanh)
+    return at::gelu_backward(grad, StockNorm(norm).output(),
+                             share.act == Act::kGelu ? "none" : "tanh");
+  if (is_smooth(share.act)) {  // Stock's backward kernels for these have no derivative.
+    const at::Tensor z = StockNorm(norm).output(), sigmoid = z.sigmoid();
+    if (share.act == Act::kSilu)
+      return grad.mul(sigmoid).mul(z.mul(sigmoid.neg().add(1)).add(1));
+    const at::Tensor tanh = at::softplus(z).tanh();
+    return grad.mul(z.mul(sigmoid).mul(tanh.square().neg().add(1)).add(tanh));
   }
   // Our own op keeps one bit for each element, where stock's would keep a byte.
   const at::Tensor bits = passes(share, norm);
@@ -119,8 +187,7 @@ void norm_gradients(const Share& share, const SavedNorm& norm,
                     const autograd::edge_list& anchors, at::ScalarType parameter_type,
                     Backward::Wanted wanted, autograd::variable_list& results) {
   using enum NormBackward::Edge;
-  RECORD_FUNCTION("safe_ops::fused_batch_norm_backward",
-                  c10::ArrayRef<const c10::IValue>{});
+  RECORD_FUNCTION("safe_ops::fused_norm_backward", c10::ArrayRef<const c10::IValue>{});
   if (kernels_take(share.grad)) {
     const at::AutoDispatchBelowADInplaceOrView below;
     Launch launch(share, norm);
@@ -138,17 +205,13 @@ void norm_gradients(const Share& share, const SavedNorm& norm,
   }
   const at::Tensor grad = results[kResidual] = gated(share, norm, anchors);
   if (norm.x.defined()) {
-    const StockNorm stock(norm);
     std::tie(results[kInput], results[kWeight], results[kBias]) =
-        at::native_batch_norm_backward(grad, norm.x, stock.weight, stock.running_mean,
-                                       stock.running_var, stock.mean, stock.invstd,
-                                       norm.trains, norm.eps, {true, true, true});
+        StockNorm(norm).gradients(grad);
   } else {  // The norm is frozen.
-    at::DimVector shape(grad.dim() - 1, 1);
-    shape[0] = grad.size(1);
-    results[kInput] =
-        grad.mul(norm.statistics[kScale].view(shape)).to(grad.scalar_type());
-    if (wanted[kBias]) results[kBias] = grad.sum_to_size(shape).reshape(-1);
+    const at::Tensor scale =
+        broadcastable(norm.statistics.select(1, kScale), grad.dim());
+    results[kInput] = grad.mul(scale).to(grad.scalar_type());
+    if (wanted[kBias]) results[kBias] = channel_sums(grad);
   }
   for (size_t i = 0; i < results.size(); ++i)
     if (!wanted[i]) results[i].reset();

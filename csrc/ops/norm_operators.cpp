@@ -12,33 +12,40 @@ namespace {
 
 using Optional = std::optional<at::Tensor>;
 
-NormResults fused_batch_norm(const at::Tensor& x, const Optional& weight,
-                             const Optional& bias, const Optional& mean,
-                             const Optional& var, bool training, double momentum,
-                             double eps, std::string_view activation, double slope,
-                             const Optional& residual, bool keeps_mask) {
+at::Tensor new_statistics(const at::Tensor& like, int64_t samples, int64_t channels,
+                          at::ScalarType type) {
+  return allocate({samples, kStatistics, channels},
+                  {kStatistics * channels, channels, 1}, like, at::toOpMathType(type));
+}
+
+NormResults fused_norm(const at::Tensor& x, const Optional& weight,
+                       const Optional& bias, const Optional& mean, const Optional& var,
+                       bool training, double momentum, double eps,
+                       std::string_view activation, double slope,
+                       const Optional& residual, bool keeps_mask, int64_t groups) {
   TORCH_CHECK(x.dim() >= 2 && (!residual || residual->sizes() == x.sizes()),
               "safe_ops: cannot normalise a tensor of shape ", x.sizes());
   const Order order = norm_order(x);
-  const NormCall call{lines_in(x.sizes(), 1, order),
-                      act_named(activation),
-                      training ? Source::kBatch : Source::kRunning,
-                      slope,
-                      momentum,
-                      eps};
+  NormCall call{{},
+                act_named(activation),
+                training ? Source::kBatch : Source::kRunning,
+                slope,
+                momentum,
+                eps};
+  set_geometry(call, x, groups);
   const int64_t channels = x.size(1);
-  const at::Tensor none,
-      mask = allocate({keeps_mask ? call.mask_bytes() : 0}, {1}, x, at::kByte);
-  const NormTensors t{.x = in_order(x, order),
-                      .statistics = allocate({kStatistics, channels}, {channels, 1}, x,
-                                             at::toOpMathType(x.scalar_type())),
-                      .other = residual ? in_order(*residual, order) : none,
-                      .weight = weight.value_or(none),
-                      .bias = bias.value_or(none),
-                      .mean = mean.value_or(none),
-                      .var = var.value_or(none),
-                      .out = empty_in_order(x, order),
-                      .mask = keeps_mask ? mask : none};
+  const at::Tensor none, dense = in_order(x, order),
+                         mask = new_bytes(keeps_mask ? call.mask_bytes(dense) : 0, x);
+  const NormTensors t{
+      .x = dense,
+      .statistics = new_statistics(x, call.samples, channels, x.scalar_type()),
+      .other = residual ? in_order(*residual, order) : none,
+      .weight = weight.value_or(none),
+      .bias = bias.value_or(none),
+      .mean = mean.value_or(none),
+      .var = var.value_or(none),
+      .out = empty_in_order(x, order),
+      .mask = keeps_mask ? mask : none};
   norm(call, t);
   return {t.out, t.statistics, mask};
 }
@@ -47,10 +54,10 @@ NormResults without_update(const at::Tensor& x, const Optional& weight,
                            const Optional& bias, const Optional& mean,
                            const Optional& var, bool training, double momentum,
                            double eps, std::string_view activation, double slope,
-                           const Optional& residual, bool keeps_mask) {
+                           const Optional& residual, bool keeps_mask, int64_t groups) {
   TORCH_CHECK(!training || !(mean || var), "safe_ops: this overload updates nothing");
-  return fused_batch_norm(x, weight, bias, mean, var, training, momentum, eps,
-                          activation, slope, residual, keeps_mask);
+  return fused_norm(x, weight, bias, mean, var, training, momentum, eps, activation,
+                    slope, residual, keeps_mask, groups);
 }
 
 // Repeats a forward from its statistics. It gives the mask, which is empty unless it
@@ -62,9 +69,14 @@ at::Tensor normalise_into(const at::Tensor& x, const Optional& residual,
               "safe_ops: cannot normalise a tensor of shape ", x.sizes());
   const Order order = norm_order(result);
   TORCH_CHECK(is_in_order(result, order), "safe_ops: a norm's output must be dense");
-  const NormCall call{lines_in(x.sizes(), 1, order), act_named(activation),
-                      Source::kSaved, slope};
-  const at::Tensor none, mask = new_bytes(keeps_mask ? call.mask_bytes() : 0, x);
+  const NormCall call{lines_in(x.sizes(), 1, order),
+                      act_named(activation),
+                      Source::kSaved,
+                      slope,
+                      0,
+                      0,
+                      statistics.size(0)};
+  const at::Tensor none, mask = new_bytes(keeps_mask ? call.mask_bytes(result) : 0, x);
   norm(call, {.x = in_order(x, order),
               .statistics = statistics,
               .other = residual ? in_order(*residual, order) : none,
@@ -78,9 +90,8 @@ using Activated = std::tuple<at::Tensor, at::Tensor>;
 template <bool kInPlace>
 Activated norm_activation(const at::Tensor& x, std::string_view name, double slope) {
   const at::Tensor out = kInPlace ? x : empty_in_order(x, norm_order(x));
-  const at::Tensor mask =
-      normalise_into(x, {}, identity_statistics(x, x.size(1), x.scalar_type()), out,
-                     name, slope, !is_smooth(act_named(name)));
+  const at::Tensor mask = normalise_into(x, {}, identity_statistics(x, x.scalar_type()),
+                                         out, name, slope, !is_smooth(act_named(name)));
   if (kInPlace) autograd::impl::bump_version(x);
   return {out, mask};
 }
@@ -97,18 +108,23 @@ Order norm_order(const at::Tensor& x) {
   return order;
 }
 
+void set_geometry(NormCall& call, const at::Tensor& x, int64_t groups) {
+  call.shape = lines_in(x.sizes(), 1, norm_order(x));
+  if (groups) call.samples = x.size(0), call.group = x.size(1) / groups;
+}
+
 // As in stock, an update of the running statistics does not move their versions.
 void define_norm_operators() {
   const std::string first = "(Tensor input, Tensor? weight, Tensor? bias, ";
   const std::string last =
       ", bool training, float momentum, float eps, str activation, "
-      "float negative_slope, Tensor? residual, bool keeps_mask) "
+      "float negative_slope, Tensor? residual, bool keeps_mask, int groups) "
       "-> (Tensor, Tensor, Tensor)";
-  define_operator("fused_batch_norm" + first + "Tensor? mean, Tensor? var" + last,
+  define_operator("fused_norm" + first + "Tensor? mean, Tensor? var" + last,
                   without_update);
-  define_operator("fused_batch_norm.update" + first +
+  define_operator("fused_norm.update" + first +
                       "Tensor(a!)? running_mean, Tensor(b!)? running_var" + last,
-                  fused_batch_norm);
+                  fused_norm);
   define_operator(
       "normalise_into(Tensor input, Tensor? residual, Tensor statistics, "
       "Tensor(a!) result, str activation, float negative_slope, bool keeps_mask) "
@@ -129,13 +145,9 @@ Activated call_activation_operator(const at::Tensor& x, Act act, double slope,
   return (inplace ? writing : reading).call(x, name_of(act), slope);
 }
 
-at::Tensor identity_statistics(const at::Tensor& like, int64_t channels,
-                               at::ScalarType type) {
+at::Tensor identity_statistics(const at::Tensor& like, at::ScalarType type) {
   const Unseen unseen;
-  const at::Tensor rows =
-      allocate({kStatistics, channels}, {channels, 1}, like, at::toOpMathType(type));
-  rows.zero_()[kScale].fill_(1);
-  return rows;
+  return new_statistics(like, 1, 0, type);
 }
 
 uint64_t checksum_of(const at::Tensor& t) {
@@ -146,15 +158,14 @@ uint64_t checksum_of(const at::Tensor& t) {
 
 NormResults call_norm_operator(const NormInputs& in, const NormCall& call,
                                bool keeps_mask) {
-  using Kernel = decltype(fused_batch_norm);
-  static const auto reading = find_operator<Kernel>("safe_ops::fused_batch_norm"),
-                    updating =
-                        find_operator<Kernel>("safe_ops::fused_batch_norm", "update");
+  using Kernel = decltype(fused_norm);
+  static const auto reading = find_operator<Kernel>("safe_ops::fused_norm"),
+                    updating = find_operator<Kernel>("safe_ops::fused_norm", "update");
   const bool trains = call.source == Source::kBatch;
   return (trains && in.mean.defined() ? updating : reading)
       .call(in.x, if_defined(in.weight), if_defined(in.bias), if_defined(in.mean),
             if_defined(in.var), trains, call.momentum, call.eps, name_of(call.act),
-            call.slope, if_defined(in.residual), keeps_mask);
+            call.slope, if_defined(in.residual), keeps_mask, in.groups);
 }
 
 }  // namespace safe_ops

@@ -1,4 +1,4 @@
-// The forward of the fused batch norm, as operators like those of operators.h.
+// The forward of a fused norm, as operators like those of operators.h.
 #pragma once
 
 #include "layout.h"
@@ -8,15 +8,17 @@ namespace safe_ops {
 
 // That of stock's output.
 Order norm_order(const at::Tensor& x);
+// Fills in the call's shape, samples and group. A batch norm has 0 groups.
+void set_geometry(NormCall& call, const at::Tensor& x, int64_t groups);
 
 // The output, the statistics and the mask, which is empty unless it was asked for.
 using NormResults = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 NormResults call_norm_operator(const NormInputs& inputs, const NormCall& call,
                                bool keeps_mask);
 
-// The statistics of a norm that changes nothing, for values of this type.
-at::Tensor identity_statistics(const at::Tensor& like, int64_t channels,
-                               at::ScalarType type);
+// Empty statistics, which stand for a norm that changes nothing, for values of this
+// type.
+at::Tensor identity_statistics(const at::Tensor& like, at::ScalarType type);
 
 // An activation in the norm's kernels, with no norm. It gives the output and the mask.
 std::tuple<at::Tensor, at::Tensor> call_activation_operator(const at::Tensor& x,

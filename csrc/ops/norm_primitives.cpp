@@ -1,4 +1,4 @@
-// The fused batch norm's kernels on tensors, as primitives.h declares them.
+// A fused norm's kernels on tensors, as primitives.h declares them.
 #include <ATen/OpMathType.h>
 
 #include "device.h"
@@ -7,43 +7,62 @@
 namespace safe_ops {
 namespace {
 
-constexpr std::string_view kActs[] = {"none",       "relu", "relu6",
-                                      "leaky_relu", "silu", "hardswish"};
-
-void run_checked(const NormCall& call, const NormTensors& t, bool is_backward) {
-  const Device device(t.x);
-  const auto [outer, channels, inner] = call.shape;
-  Norm n{device.check_values("input", t.x, call.shape),
+Norm planned(const Device& device, const NormCall& call, const at::Tensor& x) {
+  const auto [rows, channels, inner] = call.shape;
+  const DType type = device.check_values("input", x, call.shape);
+  TORCH_CHECK(x.numel() > 0, "safe_ops: a norm needs at least one element");
+  TORCH_CHECK(least(call.samples, call.group) > 0 && rows % call.samples == 0 &&
+                  channels % call.group == 0,
+              "safe_ops: a norm's samples or groups do not divide its input");
+  Norm n{type,
          call.act,
          call.source,
          false,
-         outer,
+         call.samples,
+         rows / call.samples,
          channels,
          inner,
+         call.group,
          1,
+         0,
          call.slope,
          call.momentum,
          call.eps};
-  TORCH_CHECK(n.count() > 0, "safe_ops: a norm needs at least one element");
+  device->plan_norm(n);
+  return n;
+}
+
+void run_checked(const NormCall& call, const NormTensors& t, bool is_backward) {
+  const Device device(t.x);
+  Norm n = planned(device, call, t.x);
   TORCH_CHECK(is_backward ? t.other.defined() : t.out.defined(),
               "safe_ops: a norm lacks its output or its gradient");
   TORCH_CHECK(is_backward || n.trains() || n.source == Source::kSaved ||
                   (t.mean.defined() && t.var.defined()),
               "safe_ops: a norm lacks its running statistics");
   const at::ScalarType type = t.x.scalar_type(), wide = at::toOpMathType(type);
-  device.check("statistics", t.statistics, wide, kStatistics * channels);
+  const bool only_activates = is_backward ? !n.trains() && !t.out.defined() &&
+                                                !t.grad_weight.defined() &&
+                                                !t.grad_bias.defined()
+                                          : n.source == Source::kSaved;
+  const bool is_identity = only_activates && n.samples == 1 && t.statistics.defined() &&
+                           !t.statistics.numel();
+  if (!is_identity)
+    device.check("statistics", t.statistics, wide,
+                 n.samples * kStatistics * n.channels);
   for (const at::Tensor* values : {&t.other, &t.out, &t.gated})
     if (values->defined()) device.check("an operand", *values, type, n.count());
-  if (t.mask.defined()) device.check("mask", t.mask, at::kByte, n.mask_bytes());
+  if (t.mask.defined())
+    device.check("mask", t.mask, at::kByte, most(n.mask_bytes(), t.mask.numel()));
   const auto parameters = {&t.weight, &t.bias,        &t.mean,
                            &t.var,    &t.grad_weight, &t.grad_bias};
   for (const at::Tensor* p : parameters)
     n.has_narrow_parameters |= p->defined() && p->scalar_type() != wide;
   for (const at::Tensor* p : parameters)
     if (p->defined())
-      device.check("a parameter", *p, n.has_narrow_parameters ? type : wide, channels);
+      device.check("a parameter", *p, n.has_narrow_parameters ? type : wide,
+                   n.channels);
 
-  n.parts = device->norm_parts(n);
   const at::Tensor scratch = allocate({n.scratch_size()}, {1}, t.x, at::kDouble);
   n.scratch = scratch.mutable_data_ptr<double>();
   // The writable pointers are taken first. Taking one can move a copy-on-write storage.
@@ -63,25 +82,31 @@ void run_checked(const NormCall& call, const NormTensors& t, bool is_backward) {
                                        : const_cast<void*>(tensor.const_data_ptr()));
     });
   }
+  // A GPU needs none, which saves the launches that would fill them.
+  std::vector<double> identity(
+      is_identity && !device.is_grid() ? kStatistics * n.channels : 0);
+  if (is_identity) n.statistics = identity.empty() ? nullptr : identity.data();
+  if (!identity.empty()) {
+    wide == at::kDouble ? void(std::fill_n(n.row<double>(0, kScale), n.channels, 1))
+                        : void(std::fill_n(n.row<float>(0, kScale), n.channels, 1));
+  }
   is_backward ? device->norm_backward(n) : device->norm(n);
 }
 
 }  // namespace
 
-int64_t NormCall::mask_bytes() const {
-  return Norm{{}, {}, {}, {}, shape[0], shape[1], shape[2]}.mask_bytes();
+int64_t NormCall::mask_bytes(const at::Tensor& x) const {
+  return planned(Device(x), *this, x).mask_bytes();
 }
 
 Act act_named(std::string_view name) {
-  const auto* found = std::ranges::find(kActs, name);
-  TORCH_CHECK_VALUE(found != std::end(kActs),
-                    "batch_norm_act: activation must be 'relu', 'relu6', 'leaky_relu', "
-                    "'silu', 'hardswish' or None, not '",
-                    name, "'");
-  return Act(found - kActs);
+  const auto* found = std::find(std::begin(kActNames), std::end(kActNames), name);
+  TORCH_CHECK_VALUE(found != std::end(kActNames),
+                    "safe_ops: no norm has the activation ", name);
+  return Act(found - kActNames);
 }
 
-std::string_view name_of(Act act) { return kActs[int(act)]; }
+std::string_view name_of(Act act) { return kActNames[int(act)]; }
 
 void norm(const NormCall& call, const NormTensors& tensors) {
   run_checked(call, tensors, false);

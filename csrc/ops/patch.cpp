@@ -7,12 +7,14 @@
 #include <ATen/ops/batch_norm_ops.h>
 #include <ATen/ops/convolution_ops.h>
 #include <ATen/ops/dropout_ops.h>
+#include <ATen/ops/gelu_ops.h>
 #include <ATen/ops/hardswish_ops.h>
 #include <ATen/ops/hardtanh_ops.h>
 #include <ATen/ops/leaky_relu_ops.h>
 #include <ATen/ops/masked_fill_ops.h>
 #include <ATen/ops/max_pool1d_ops.h>
 #include <ATen/ops/max_pool2d_ops.h>
+#include <ATen/ops/mish_ops.h>
 #include <ATen/ops/reflection_pad1d_ops.h>
 #include <ATen/ops/reflection_pad2d_ops.h>
 #include <ATen/ops/reflection_pad3d_ops.h>
@@ -80,6 +82,12 @@ struct Kernel<Op, Result(Self, Args...)> {
       return try_after_norm(x, Act::kSilu, 0, kInPlace);
     if constexpr (kIsOneOf<ops::hardswish, ops::hardswish_>)
       return try_after_norm(x, Act::kHardswish, 0, kInPlace);
+    if constexpr (kIsOneOf<ops::mish, ops::mish_>)
+      return try_after_norm(x, Act::kMish, 0, kInPlace);
+    if constexpr (kIsOneOf<ops::gelu, ops::gelu_>)
+      if (const std::string_view form(args...); form == "none" || form == "tanh")
+        return try_after_norm(x, form == "none" ? Act::kGelu : Act::kGeluTanh, 0,
+                              kInPlace);
     if constexpr (kIsOneOf<ops::leaky_relu, ops::leaky_relu_>)
       return try_after_norm(x, Act::kLeakyRelu, number(args...), kInPlace);
     if constexpr (kIsOneOf<ops::hardtanh, ops::hardtanh_>)
@@ -128,6 +136,7 @@ struct Kernel<Op, Result(Self, Args...)> {
 
 template <class... Ops>
 uint32_t install_among(const std::string& name) {
+  static_assert(sizeof...(Ops) <= 32);
   uint32_t bit = 0;
   int place = 0;
   ((name == full_name<Ops>() ? bit = Kernel<Ops>::install(place) : 0, ++place), ...);
@@ -145,7 +154,8 @@ uint32_t install(const std::string& op) {
       ops::_adaptive_avg_pool2d, ops::_adaptive_avg_pool3d, ops::reflection_pad1d,
       ops::reflection_pad2d, ops::reflection_pad3d, ops::convolution, ops::batch_norm,
       ops::masked_fill_Scalar, ops::masked_fill__Scalar, ops::silu, ops::silu_,
-      ops::hardswish, ops::hardswish_>("aten::" + op);
+      ops::hardswish, ops::hardswish_, ops::gelu, ops::gelu_, ops::mish, ops::mish_>(
+      "aten::" + op);
 }
 
 void set_everywhere(uint32_t bits) { everywhere = bits; }

@@ -74,15 +74,24 @@ void unpool(const at::Tensor& grad, const at::Tensor& places, const Pooling& poo
 void fold(const at::Tensor& places, int64_t bits, const at::Tensor& packed,
           bool unfolds);
 
-// The fused batch norm, on tensors of the shape [outer, channels, inner].
+// On a GPU: the mask of contiguous flags, broadcast to these sizes and read in this
+// order. kernels.h describes packed. Either it or flags may be undefined. It returns
+// false if the device has no such kernel, or the broadcast is too intricate for it.
+bool spread(const at::Tensor& flags, const at::Tensor& packed,
+            at::IntArrayRef own_sizes, bool invert, at::IntArrayRef sizes,
+            at::IntArrayRef order, const at::Tensor& mask);
+
+// A fused norm, on tensors of the shape [samples * outer, channels, inner].
 // kernels/norm.h says what each one is, and which may be undefined.
 struct NormCall {
   std::array<int64_t, 3> shape;
   Act act;
   Source source;
   double slope, momentum, eps;
+  int64_t samples = 1, group = 1;
 
-  int64_t mask_bytes() const;
+  bool is_batch_norm() const { return samples == 1 && group == 1; }
+  int64_t mask_bytes(const at::Tensor& x) const;
 };
 struct NormTensors {
   at::Tensor x, statistics, other, weight, bias, mean, var, out, gated, grad_weight,

@@ -1,7 +1,9 @@
 // The nodes' border with Python.
 #include "python.h"
 
+#include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/utils/python_strings.h>
+#include <torch/library.h>
 
 #include "../bindings.h"
 #include "../torch_assumptions.h"
@@ -131,11 +133,11 @@ PyObject* serves(PyObject*, PyObject* const* args, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-// batch_norm(x, mean, var, weight, bias, training, momentum, eps, activation, slope,
-// residual, inplace, layer)
-PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
+// fused_norm(x, mean, var, weight, bias, training, momentum, eps, activation, slope,
+// residual, inplace, layer, groups)
+PyObject* run_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 13, "batch_norm() takes thirteen arguments");
+  TORCH_CHECK_TYPE(count == 14, "fused_norm() takes fourteen arguments");
   NormInputs in;
   double momentum = 0, eps = 0, slope = 0;
   if (!read_optional(args[0], in.x) || !in.x.defined() ||
@@ -143,16 +145,65 @@ PyObject* batch_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
       !read_optional(args[3], in.weight) || !read_optional(args[4], in.bias) ||
       !PyBool_Check(args[5]) || !read_number(args[6], momentum) ||
       !read_number(args[7], eps) || !read_number(args[9], slope) ||
-      !read_optional(args[10], in.residual))
+      !read_optional(args[10], in.residual) ||
+      (args[13] != Py_None && !(read_integer(args[13], in.groups) && in.groups > 0)))
     Py_RETURN_NONE;
   const std::string_view activation =
       args[8] == Py_None ? "none" : THPUtils_unpackStringView(args[8]);
   const auto layer = py::handle(args[12]).cast<std::shared_ptr<NormLayer>>();
   return without_gil([&] {
-    return try_batch_norm(in, args[5] == Py_True, momentum, eps, activation, slope,
-                          args[11] == Py_True, layer);
+    return try_norm(std::move(in), args[5] == Py_True, momentum, eps, activation, slope,
+                    args[11] == Py_True, layer);
   });
   END_HANDLE_TH_ERRORS
+}
+
+// An autograd kernel that asks one in Python, if the first argument is large. That
+// gives None to decline.
+struct ForLarge final : c10::OperatorKernel {
+  py::handle kernel;
+  size_t fewest_on_cpu, fewest_on_gpu;
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    const auto& arguments = op.schema().arguments();
+    const auto given = torch::jit::last(*stack, arguments.size());
+    const at::Tensor& x = given[0].toTensor();
+    std::optional<at::Tensor> out;
+    if (c10::GradMode::is_enabled() && x.defined() && is_ordinary(x) &&
+        x.nbytes() >= (x.is_cpu() ? fewest_on_cpu : fewest_on_gpu)) {
+      with_python([&] {
+        py::list args;
+        py::dict kwargs;
+        for (size_t i = 0; i < given.size(); ++i) {
+          py::object object = torch::jit::toPyObject(given[i]);
+          arguments[i].kwarg_only() ? void(kwargs[arguments[i].name().c_str()] = object)
+                                    : args.append(object);
+        }
+        out = kernel(*args, **kwargs).cast<std::optional<at::Tensor>>();
+      });
+    }
+    if (!out) return op.redispatchBoxed(keys_of_stock(keys), stack);
+    torch::jit::drop(*stack, arguments.size());
+    stack->emplace_back(std::move(*out));
+  }
+};
+
+void override_for_large(const std::string& op, const py::object& kernel, size_t on_cpu,
+                        size_t on_gpu) {
+  // Neither is ever destroyed, since the dispatcher or Python may be gone first at
+  // exit.
+  auto* library = new torch::Library(torch::Library::IMPL, "aten", std::nullopt,
+                                     __FILE__, __LINE__);
+  for (const auto key :
+       {c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutogradCUDA}) {
+    auto made = std::make_unique<ForLarge>();
+    made->kernel = kernel.inc_ref(), made->fewest_on_cpu = on_cpu,
+    made->fewest_on_gpu = on_gpu;
+    library->impl(op.c_str(),
+                  torch::dispatch(
+                      key, torch::CppFunction::makeFromBoxedFunctor(std::move(made))));
+  }
 }
 
 }  // namespace
@@ -187,7 +238,7 @@ void bind_autograd(py::module_& module) {
   static PyMethodDef methods[] = {fast("activate", activate),
                                   fast("scatter", scatter),
                                   fast("max_pool", max_pool),
-                                  fast("batch_norm", batch_norm),
+                                  fast("fused_norm", run_norm),
                                   fast("serves", serves<is_served>),
                                   fast("serves_norm", serves<is_norm_served>),
                                   fast("may_be_saved", serves<may_be_saved>),
@@ -212,6 +263,11 @@ void bind_autograd(py::module_& module) {
   module.def("note_reader", readers::note);
   module.def("describe_producer", describe_producer);
   module.def("note_kept", readers::note_kept);
+  module.def("keep_while_watched", [](int64_t storage, py::object object) {
+    readers::keep_while_watched(
+        storage, std::make_shared<c10::SafePyObject>(object.release().ptr(),
+                                                     getPyInterpreter()));
+  });
   // Python is shown these from torch 2.10.
   module.def("hooks_of_slot", [](const torch::autograd::SavedVariable& slot) {
     const auto hooked = slot.retrieve_unpack_hook_data();
@@ -221,6 +277,7 @@ void bind_autograd(py::module_& module) {
   });
   module.def("describe_stock", describe_stock);
   module.def("connect_patch", [](py::object run) { run_patched = std::move(run); });
+  module.def("override_for_large", override_for_large);
   module.def("install_patch", patch::install);
   module.def("patch_everywhere", patch::set_everywhere);
   module.def("patch_this_thread", patch::set_on_this_thread);

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <mutex>
+#include <unordered_map>
 
 #include "python.h"
 
@@ -19,6 +20,17 @@ std::atomic<bool> is_any_kept{false};
 // The latest reader on this thread, and the sequence number of the node after it.
 thread_local std::pair<int, uint64_t> latest;
 
+// What is kept takes the GIL when it goes, so it must not go while the mutex is held.
+struct Watched {
+  size_t watches = 0;
+  std::shared_ptr<void> kept;
+};
+auto& watched = *new std::unordered_map<int64_t, Watched>;
+
+int64_t identity(const c10::weak_intrusive_ptr<c10::StorageImpl>& storage) {
+  return int64_t(storage._unsafe_get_target());
+}
+
 }  // namespace
 
 void note(int reader) {
@@ -34,6 +46,12 @@ void note(int reader) {
 
 void note_kept() { is_any_kept = true; }
 
+void keep_while_watched(int64_t storage, std::shared_ptr<void> object) {
+  const std::lock_guard lock(list_mutex);
+  if (const auto found = watched.find(storage); found != watched.end())
+    found->second.kept.swap(object);
+}
+
 void Watch::unlink() {
   if (!link_) return;
   if ((*link_ = next_)) next_->link_ = link_;
@@ -42,8 +60,13 @@ void Watch::unlink() {
 
 Watch::~Watch() {
   if (entries_.empty()) return;
+  c10::SmallVector<decltype(watched.extract(0)), 1> unwatched;
   const std::lock_guard lock(list_mutex);
   unlink();
+  for (const Entry& entry : entries_) {
+    const auto found = watched.find(identity(entry.storage));
+    if (!--found->second.watches) unwatched.push_back(watched.extract(found));
+  }
 }
 
 void Watch::add(const at::Tensor& t, bool is_input) {
@@ -55,6 +78,7 @@ void Watch::add(const at::Tensor& t, bool is_input) {
   entries_.push_back({counter, t.storage().getWeakStorageImpl(), version, version,
                       maker ? int64_t(maker->sequence_nr()) : -1,
                       is_input ? latest.first : 0, latest.second});
+  ++watched[identity(entries_.back().storage)].watches;
   if (link_ || later_) return;
   if ((next_ = unread)) next_->link_ = &next_;
   *(link_ = &unread) = this;
@@ -70,13 +94,9 @@ void Watch::check(const torch::autograd::Node& node,
     lock.unlock();
     const bool may_be_hooked = !node.pre_hooks().empty() || !node.post_hooks().empty();
     if (!(later || entry.earlier || may_be_hooked || is_any_kept)) continue;
-    Overwrite overwrite{int64_t(entry.storage._unsafe_get_target()),
-                        std::nullopt,
-                        version,
-                        entry.made,
-                        later,
-                        entry.earlier,
-                        entry.earlier_at};
+    Overwrite overwrite{
+        identity(entry.storage), std::nullopt,    version, entry.made, later,
+        entry.earlier,           entry.earlier_at};
     if (auto alive = entry.storage.lock()) overwrite.memory.emplace(std::move(alive));
     python::judge(kept, may_be_hooked, overwrite);
   }

@@ -11,6 +11,8 @@ namespace safe_ops::readers {
 void note(int reader);
 // Some Function's ctx has kept a tensor, which only Python can look for.
 void note_kept();
+// Holds the object until no watch on that storage is left. See read_times.py.
+void keep_while_watched(int64_t storage, std::shared_ptr<void> object);
 
 // The fields of Overwrite in readers.py.
 struct Overwrite {

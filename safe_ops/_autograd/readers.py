@@ -36,7 +36,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .. import _torch as internals
 from .._kernels import native
-from . import graph, owners
+from . import graph, owners, read_times
 from .tensors import storage_of
 
 
@@ -189,6 +189,7 @@ class Watch:
         if self._storage:  # The second reference keeps another storage from taking its identity.
             memory = tensor.untyped_storage()
             self._memory = weakref.ref(memory), StorageWeakRef(memory)
+            self._read_times = read_times.of(self._storage)
         self._made = internals.next_sequence_number() - 1
         if self._earlier[0]:
             node = internals.base_of(tensor).grad_fn

@@ -105,7 +105,7 @@ def saved_target() -> Target:
         flags.append("-DSAFE_OPS_STORAGE_CALLBACK")
     units = tuple(
         Unit(tuple(f"saved/{name}.cpp" for name in part), tuple(flags), True)
-        for part in (("module", "escapes", "splits", "contents", "recompute"), core)
+        for part in (("module", "escapes", "splits", "contents", "recompute", "softmax"), core)
     )
     return Target("saved", ("saved",), units, (*_TORCH_LIBRARIES, *_FROM_PYTHON))
 

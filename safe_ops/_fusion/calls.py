@@ -6,6 +6,7 @@ come later] in csrc/ops/norm.h.
 
 import contextlib
 import functools
+import types
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,13 +24,16 @@ FUSED = "_safe_ops_fused"  # The attribute of a marked norm. Pickles hold this n
 
 _LAYERS = nn.modules.activation
 # Each activation, with its name and the op that its forward looks up in torch.nn.functional.
-_ACTIVATIONS: dict[type, tuple[str, str]] = {
+ACTIVATIONS: dict[type[nn.Module], tuple[str, str]] = {
     _LAYERS.ReLU: ("relu", "relu"),
     _LAYERS.ReLU6: ("relu6", "hardtanh"),
     _LAYERS.LeakyReLU: ("leaky_relu", "leaky_relu"),
     _LAYERS.SiLU: ("silu", "silu"),
     _LAYERS.Hardswish: ("hardswish", "hardswish"),
+    _LAYERS.GELU: ("gelu", "gelu"),
+    _LAYERS.Mish: ("mish", "mish"),
 }
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
 class Activation(NamedTuple):
@@ -46,7 +50,10 @@ _records: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary(
 
 def _is_unreplaced(name: str) -> bool:
     """Whether this function of ``torch.nn.functional`` is stock's, or one of ours."""
-    home = getattr(getattr(F, name), "__globals__", None)
+    function = getattr(F, name)
+    if isinstance(function, types.BuiltinFunctionType):
+        return function.__name__ == name
+    home = getattr(function, "__globals__", None)
     return home is vars(F) or home is vars(functional)
 
 
@@ -54,21 +61,25 @@ def activation_in(layers: Sequence[Any], start: int = 0) -> Activation:
     """The one that these layers come to, if nothing would miss their calls."""
     for place in range(start, len(layers)):
         layer = layers[place]
-        name, op = _ACTIVATIONS.get(type(layer), (None, ""))
+        name, op = ACTIVATIONS.get(type(layer), (None, ""))
         if not ((name or type(layer) is nn.Identity) and runs_stocks_forward(layer)):
             break
         if name:
             if name == "relu6" and (layer.min_val, layer.max_val) != (0, 6):
                 break
+            if name == "gelu" and not (name := _GELUS.get(layer.approximate)):
+                break
             slope = layer.negative_slope if name == "leaky_relu" else 0.0
-            found = Activation(name, slope, bool(layer.inplace), place + 1 - start)
+            found = Activation(
+                name, slope, bool(getattr(layer, "inplace", False)), place + 1 - start
+            )
             return found if _is_unreplaced(op) else _NONE
     return _NONE
 
 
 @functools.cache
 def hear_activations() -> None:
-    for _, op in _ACTIVATIONS.values():
+    for _, op in ACTIVATIONS.values():
         for name in (op, f"{op}_"):
             hooks.PATCHED_OPS.install(name, None, functools.partial(node.ops.install_patch, name))
 
@@ -76,9 +87,13 @@ def hear_activations() -> None:
 def try_norm(layer: Any, input: Any, activation: Activation = _NONE) -> Tensor | None:
     """A marked layer's result, or None where its stock forward should run."""
     mark = vars(layer)[FUSED]
-    if type(layer) is not mark.cls or not norm.is_served(input) or input.dim() not in mark.dims:
+    if (
+        type(layer) is not mark.cls
+        or not norm.is_served(input)
+        or input.dim() not in mark.kind.dims
+    ):
         return None
-    if not (has_own_forward(layer) and _is_unreplaced("batch_norm")):
+    if not (has_own_forward(layer) and all(map(_is_unreplaced, mark.kind.calls))):
         return None
     if not internals.are_calls_unwatched():
         return None
@@ -86,9 +101,7 @@ def try_norm(layer: Any, input: Any, activation: Activation = _NONE) -> Tensor |
         hear_activations()
         record = _records[layer] = node.ops.NormLayer()
     name, slope, inplace, _ = activation
-    return norm.as_layer(
-        layer, lambda *state: node.ops.batch_norm(input, *state, name, slope, None, inplace, record)
-    )
+    return mark.kind.run(layer, input, (name, slope, None, inplace, record))
 
 
 def is_marked(layer: Any) -> bool:
@@ -98,7 +111,7 @@ def is_marked(layer: Any) -> bool:
 @internals.never_compiled
 def run_norm(layer: Any, input: Any) -> Tensor | None:
     """For the layer's own forward. That of timm ends with two children."""
-    if not vars(layer)[FUSED].has_activation:
+    if not vars(layer)[FUSED].kind.has_activation:
         return try_norm(layer, input)
     activation = activation_in((layer.drop, layer.act))
     out = try_norm(layer, input, activation)
@@ -109,7 +122,7 @@ def run_norm(layer: Any, input: Any) -> Tensor | None:
 def try_pair(layers: list[Any], place: int, input: Any) -> tuple[Tensor | None, int]:
     """For a container that calls these in turn. It gives the result, and how many layers ran."""
     layer = layers[place]
-    if is_marked(layer) and not vars(layer)[FUSED].has_activation:
+    if is_marked(layer) and not vars(layer)[FUSED].kind.has_activation:
         activation = activation_in(layers, place + 1)
         if activation.name and runs_stocks_forward(layer):
             return try_norm(layer, input, activation), 1 + activation.layers

@@ -1,5 +1,6 @@
 """Chooses the backend of each device, on first use."""
 
+import functools
 import importlib.util
 import os
 import sys
@@ -11,7 +12,7 @@ import torch
 
 from .._build import Unsupported, first_use
 from . import native, norms, reference
-from .check import check
+from .check import check, run_apart
 from .interface import Kernels
 
 NAMES = ("cpp", "cuda", "triton", "torch", "nvrtc")
@@ -139,7 +140,7 @@ def _while_capturing() -> Backend:
 
 
 def has_norms(device: torch.device) -> bool:
-    """Whether the fused batch norm runs here. If it fails its check, the other ops still do."""
+    """Whether the fused norms run here. If they fail their check, the other ops still do."""
     backend = backend_for(device)
     if backend.name not in ("cpp", "cuda") or device in _with_norms:
         return _with_norms.get(device, False)
@@ -148,16 +149,30 @@ def has_norms(device: torch.device) -> bool:
     try:
         with first_use.lock:
             norms.check(backend.kernels, device)
+            groups_keep_layout(device)
             native.load_cpu().serve_norms(str(device), True)
             _with_norms[device] = True
     except Exception as error:
         _with_norms[device] = False
         warnings.warn(
-            f"safe_ops is using stock's batch norm on {device}, and not its fused one: {error}",
+            f"safe_ops is using stock's norms on {device}, and not its fused ones: {error}",
             RuntimeWarning,
             stacklevel=2,
         )
     return _with_norms[device]
+
+
+@functools.cache
+def groups_keep_layout(device: torch.device) -> bool:
+    """Whether stock's group norm keeps a tensor channels-last. On a GPU, older ones do not."""
+    found: list[bool] = []
+
+    def probe() -> None:
+        x = torch.ones(2, 2, 2, 4, dtype=torch.float32, device=device).permute(0, 3, 1, 2)
+        found.append(not torch.group_norm(x, 2).is_contiguous())
+
+    run_apart(device, probe)
+    return found[0]
 
 
 def is_cpu_plain() -> bool:

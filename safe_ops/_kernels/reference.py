@@ -73,8 +73,10 @@ def argmax(x: Tensor, index: Tensor) -> None:
         index[outer, :, inner] = x[outer, :, inner].argsort(dim=1, descending=True, stable=True)[
             :, :k
         ]
-    else:
-        index.copy_(x.argsort(dim=1, descending=True, stable=True)[:, :k])
+    else:  # A GPU's sort puts a negative NaN last.
+        index.copy_(
+            x.masked_fill(x.isnan(), torch.nan).argsort(dim=1, descending=True, stable=True)[:, :k]
+        )
 
 
 def put(out: Tensor, index: Tensor, value: float) -> None:

@@ -7,6 +7,7 @@ from typing import TypeVar
 from torch import nn
 
 from .. import _torch as internals
+from .._fusion.kinds import KINDS
 from .._fusion.norms import FUSED, fuse_layer
 from .._ops.marks import CHOSEN, MARK, mark
 from ..norm_modules import BatchNormAct
@@ -70,7 +71,7 @@ def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> M
 
 
 def fuse(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> Model:
-    """Make each batch norm run on our kernels, fused with its activation, and return the model.
+    """Make each norm run on our kernels, fused with its activation, and return the model.
 
     It works in place, and takes ``exclude`` as :func:`convert` does. It warns if the model has no
     norm that it covers. The last digits of the outputs and gradients change.
@@ -86,8 +87,8 @@ def fuse(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> Mode
     ):
         warnings.warn(
             "safe_ops.fuse() has done nothing, since the model has no norm that it covers and that "
-            "is not excluded. It covers nn.BatchNorm1d, 2d and 3d, and timm's BatchNormAct2d, but "
-            "no subclass of them.",
+            "is not excluded. "
+            f"It covers {', '.join(KINDS)}, but no subclass of them.",
             RuntimeWarning,
             stacklevel=2,
         )

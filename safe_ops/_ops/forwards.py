@@ -14,6 +14,7 @@ from .._torch import hooks
 Forward = Callable[..., Any]
 Wrap = Callable[[type[nn.Module], Forward], Forward]
 
+_LIBRARIES = "torch.nn.modules.", "timm.layers.", "torchvision.ops."
 # By class: what stood in its own namespace, its wrappers, and the forward that they make.
 _wrapped: dict[type[nn.Module], tuple[Forward | None, tuple[Wrap, ...], Forward]] = {}
 
@@ -68,7 +69,7 @@ def unwrapped_forward(cls: type[nn.Module]) -> Forward:
 def has_own_forward(layer: nn.Module) -> bool:
     """Whether nobody but this package has replaced the forward that its library defines."""
     home = getattr(unwrapped_forward(type(layer)), "__globals__", {}).get("__name__", "")
-    return home.startswith(("torch.nn.modules.", "timm.layers.")) and "forward" not in vars(layer)
+    return home.startswith(_LIBRARIES) and "forward" not in vars(layer)
 
 
 def runs_stocks_forward(layer: nn.Module) -> bool:

@@ -1,8 +1,9 @@
-"""Tries the fused batch norm's C++ node, whose kernels are checked on their first use."""
+"""Tries the fused norms' C++ node, whose kernels are checked on their first use."""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
@@ -10,8 +11,6 @@ from .._kernels import backends
 from .._torch.stock import NORM_ACTIVATIONS
 from . import checks, constants, node
 from .routing import Route, route
-
-SMOOTH = ("silu", "hardswish")
 
 
 def check_activation(op: str, activation: Any, negative_slope: Any) -> None:
@@ -49,7 +48,32 @@ def try_batch_norm(input: Tensor, *arguments: Any) -> Tensor | None:
     Two more follow: whether the activation that it stands for works in place, and the extension's
     ``NormLayer`` or None.
     """
-    return node.ops.batch_norm(input, *arguments) if is_served(input) else None
+    return node.ops.fused_norm(input, *arguments, None) if is_served(input) else None
+
+
+def as_cuda_reads(input: Tensor, *parameters: Any) -> list[Any]:
+    """The tensors that stock's group norm works on, on a GPU, where autocast widens them."""
+    tensors = [
+        input if backends.groups_keep_layout(input.device) else input.contiguous(),
+        *parameters,
+    ]
+    if not torch.is_autocast_enabled("cuda"):
+        return tensors
+    is_narrow = [isinstance(t, Tensor) and t.dtype in (torch.half, torch.bfloat16) for t in tensors]
+    return [t.float() if widens else t for t, widens in zip(tensors, is_narrow, strict=True)]
+
+
+def run_group_norm(
+    input: Tensor, groups: Any, weight: Any, bias: Any, eps: Any, *ending: Any
+) -> Tensor | None:
+    """For an input that is served. The arguments end with those of ``try_batch_norm`` after eps."""
+    if input.is_cuda:
+        input, weight, bias = as_cuda_reads(input, weight, bias)
+        if any(getattr(t, "dtype", input.dtype) != input.dtype for t in (weight, bias)):
+            return None  # Stock takes no mixture there.
+    if groups is None:  # To the extension, that means a batch norm.
+        return None
+    return node.ops.fused_norm(input, None, None, weight, bias, True, 0.0, eps, *ending, groups)
 
 
 def as_layer(layer: Any, batch_norm: Callable[..., Tensor | None]) -> Tensor | None:

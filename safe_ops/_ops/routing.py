@@ -2,6 +2,23 @@
 
 The C++ node and try_dense() are shortcuts and decide nothing: they take only calls that this would
 send to ``EAGER`` or ``UNRECORDED``, and give the same result.
+
+These get stock's op:
+
+- ``torch.func`` and forward-mode AD. Our C++ node cannot run under them, and a Python ``jvp`` would
+  break ``fullgraph=True``.
+- Export, ONNX, fx and TorchScript, whose graphs should load without this package.
+- Under both the patch and the compiler, functional calls, since the compiler's disk cache would
+  carry the patch into programs that never asked for it. So do pooling, padding and frozen layers,
+  whose memory the compiler plans itself.
+- Subclasses, which have their own dispatch, and integer, complex, sparse, nested, quantized,
+  MKLDNN, meta and lazily negated tensors, which our kernels do not take.
+- A constant that is a tensor, is NaN, or is too large for the type, since stock decides what that
+  means. ``masked_fill`` does take NaN.
+- Dropout with a ``p`` of 0 or 1, or on a device where we cannot draw stock's numbers.
+- Max pooling in 3d, of a single plane on the CPU, with ``return_indices``, over more than 255
+  places, or with a dilation larger than the input.
+- Under the patch, an op in place on overlapping memory.
 """
 
 import enum

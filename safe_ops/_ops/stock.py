@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 from torch.jit.annotations import BroadcastingList2
 
-from .._torch.stock import activation_named, batch_norm, dropout, max_pool2d, rectify, rectify_
+from .._torch.stock import (
+    activation_named,
+    batch_norm,
+    dropout,
+    group_norm,
+    max_pool2d,
+    rectify,
+    rectify_,
+)
 
 
 def masked_fill(input: Tensor, mask: Tensor, value: float, inplace: bool = False) -> Tensor:
@@ -22,8 +30,9 @@ def winners(input: Tensor, dim: int, index: Tensor | None, k: int) -> Tensor:
         return index.long() if index.dim() == input.dim() else index.long().unsqueeze(dim)
     if k == 1:
         return input.argmax(dim, keepdim=True)
-    # Unlike topk, a stable sort settles ties by index.
-    return input.sort(dim=dim, descending=True, stable=True)[1].narrow(dim, 0, k)
+    # Unlike topk, a stable sort settles ties by index. A GPU's puts a negative NaN last.
+    values = input.masked_fill(input.isnan(), float("nan")) if input.is_floating_point() else input
+    return values.sort(dim=dim, descending=True, stable=True)[1].narrow(dim, 0, k)
 
 
 def _zeros_with_gradient(input: Tensor) -> Tensor:
@@ -101,4 +110,17 @@ def batch_norm_act(
     out = batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     if residual is not None:
         out = out + residual
+    return activation_named(out, activation, negative_slope)
+
+
+def group_norm_act(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    activation: str | None = "relu",
+    negative_slope: float = 0.01,
+) -> Tensor:
+    out = group_norm(input, num_groups, weight, bias, eps)
     return activation_named(out, activation, negative_slope)

@@ -89,14 +89,32 @@ def _override(
         name, _, overload = op.partition(".")
         operator = getattr(getattr(torch.ops.aten, name), overload or "default")
 
-        def with_stock(keys: Any, *args: Any) -> Any:
-            return kernel(lambda: private.redispatch_to_stock(operator, keys, *args), *args)
+        def with_stock(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            stock = functools.partial(private.redispatch_to_stock, operator, keys, *args, **kwargs)
+            return kernel(stock, *args, **kwargs)
 
         for key in () if register_natively else ("AutogradCPU", "AutogradCUDA"):
             _library().impl(operator, never_compiled(with_stock), key, with_keyset=True)
         _overridden[op] = register_natively and register_natively()
         private.forget_dispatch(operator)
     return _overridden[op]
+
+
+def _override_for_large(
+    op: str, kernel: Callable[..., Any], extension: Any, fewest_bytes: dict[str, int]
+) -> None:
+    """The kernel gives None to decline. The extension calls it for no tensor that is smaller."""
+
+    def or_stock(stock: Callable[[], Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        out = kernel(*args, **kwargs)
+        return stock() if out is None else out
+
+    def natively() -> None:
+        extension.override_for_large(
+            op, never_compiled(kernel), fewest_bytes["cpu"], fewest_bytes["cuda"]
+        )
+
+    _override(op, or_stock, extension and natively)
 
 
 def _set_or_delete(cls: type, name: str, value: Any = MISSING) -> None:
@@ -263,12 +281,20 @@ FUNCTION_MODE = Hook(
     private.insert_function_mode,
     probes.stocks_error_is_explained,
 )
-LOSS_OP = Hook(
-    "the autograd kernel of `cross_entropy`",
-    "Inside `recompute()` it keeps the logits, and works on a few rows at a time.",
+LOSS_OPS = Hook(
+    "the autograd kernels of `cross_entropy`, `kl_div`, `logsumexp` and `gather`",
+    "Inside `recompute()` they make and keep fewer large tensors.",
     "when `recompute()` first starts",
     True,
-    lambda kernel: _override("cross_entropy_loss", kernel, None),
+    _override_for_large,
+    None,
+)
+SOFTMAX_OPS = Hook(
+    "`BackendSelect` of `softmax`, `log_softmax` and their backwards",
+    "Inside `recompute()` they write over a tensor that nothing else can see.",
+    "when `recompute()` first starts on the native engine",
+    True,
+    lambda extension: extension.hear_softmax(),
     None,
 )
 CPU_ALLOCATOR = Hook(

@@ -382,6 +382,11 @@ def state_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any
     return module._parameters, module._buffers
 
 
+def cached_parametrizations() -> list[Tensor | None]:
+    """The weights that a block of ``parametrize.cached()`` holds. They serve only a message."""
+    return list(getattr(torch.nn.utils.parametrize, "_cache", {}).values())
+
+
 def children_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 

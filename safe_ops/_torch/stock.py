@@ -11,10 +11,13 @@ from torch import relu_ as rectify_
 from torch.nn.functional import (
     batch_norm,
     dropout,
+    gelu,
+    group_norm,
     hardswish,
     hardtanh,
     leaky_relu,
     max_pool2d,
+    mish,
     relu6,
     silu,
     threshold,
@@ -23,14 +26,18 @@ from torch.nn.functional import relu as functional_relu
 
 __all__ = [
     "NORM_ACTIVATIONS",
+    "SMOOTH_ACTIVATIONS",
     "activation_named",
     "batch_norm",
     "dropout",
     "functional_relu",
+    "gelu",
+    "group_norm",
     "hardswish",
     "hardtanh",
     "leaky_relu",
     "max_pool2d",
+    "mish",
     "rectify",
     "rectify_",
     "relu",
@@ -47,7 +54,9 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return rectify_(input) if inplace else rectify(input)
 
 
-NORM_ACTIVATIONS = ("relu", "relu6", "leaky_relu", "silu", "hardswish", None)
+# In the order of csrc/kernels/curves.h. No mask can hold the slope of a smooth one.
+SMOOTH_ACTIVATIONS = ("silu", "hardswish", "gelu", "gelu_tanh", "mish")
+NORM_ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", *SMOOTH_ACTIVATIONS)
 
 
 def activation_named(input: Tensor, name: str | None, negative_slope: float) -> Tensor:
@@ -59,4 +68,10 @@ def activation_named(input: Tensor, name: str | None, negative_slope: float) -> 
         return silu(input)
     if name == "hardswish":
         return hardswish(input)
+    if name == "gelu":
+        return gelu(input)
+    if name == "gelu_tanh":
+        return gelu(input, approximate="tanh")
+    if name == "mish":
+        return mish(input)
     return relu6(input) if name == "relu6" else rectify(input)

@@ -252,7 +252,7 @@ def test_types_and_keys_stay_and_revert_undoes_it():
     assert nn.BatchNorm2d not in norms._marks
     assert not hasattr(nn.Sequential.forward, "__wrapped__") or list(norms._marks)
     with pytest.warns(RuntimeWarning, match="no norm that it covers"):
-        fuse(nn.GroupNorm(1, 4))
+        fuse(nn.SyncBatchNorm(4))
     with pytest.raises(ValueError, match="fuse: exclude names 'bn3'"):
         fuse(model, exclude="bn3")
 

@@ -17,6 +17,7 @@ from .test_fuse import _on_the_device, pytestmark  # noqa: F401
 
 PIECEWISE = [torch.Tensor.relu, torch.relu_, F.relu6, F.leaky_relu, F.leaky_relu_]
 SMOOTH = [F.silu, F.hardswish, lambda y: F.silu(y, True), lambda y: F.hardswish(y, True)]
+SMOOTH += [F.gelu, lambda y: F.mish(y, True)]
 each_activation = pytest.mark.parametrize("act", PIECEWISE + SMOOTH)
 
 

@@ -108,6 +108,9 @@ def plan(rehearse):
         *(benchmark(b, "--no-compile") for b in backends),
     ]
     timings = timings[rehearse:]
+    timings.append(
+        benchmark(backends[0], part="sizes", only="ReLU, channels-last" if rehearse else "channels")
+    )
     if importlib.util.find_spec("torchvision"):
         rows = {
             "steps": "resnet18",
@@ -118,6 +121,8 @@ def plan(rehearse):
         if rehearse:  # These are the rows that a CPU finishes soonest.
             rows = {"steps": "squeezenet", "guard": "Linear", "recompute": "host"}
         timings += [benchmark(backends[0], "--no-compile", part=p, only=rows[p]) for p in rows]
+        if importlib.util.find_spec("diffusers") and not rehearse:
+            timings.append(benchmark(backends[0], "--no-compile", part="fuse", only="U-Net,"))
     return [builds, checks, *([timing] for timing in timings)]
 
 
@@ -185,7 +190,7 @@ def main():
         parser.error(f"torch {torch.__version__} sees no GPU; --rehearse runs on the CPU")
     hardware = "a rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
     heading = f"GPU check: {hardware}, torch {torch.__version__}"
-    needs = "pytest", "hypothesis", "expecttest", "numpy"
+    needs = "pytest", "hypothesis", "expecttest", "numpy", "torchvision", "diffusers"
     absent = [name for name in needs if not importlib.util.find_spec(name)]
     absent += ["compute-sanitizer"] * (not shutil.which("compute-sanitizer"))
     if absent:

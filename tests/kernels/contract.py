@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from safe_ops._kernels import norms, reference
 from safe_ops._kernels.formulas import FORMULAS
-from safe_ops._torch.stock import NORM_ACTIVATIONS
+from safe_ops._torch.stock import NORM_ACTIVATIONS, SMOOTH_ACTIVATIONS
 
 from ..harness import DTYPES, assert_same, values
 
@@ -87,7 +87,7 @@ class Contract:
     @pytest.mark.parametrize("edges", [False, True])
     def test_k_largest_take_the_first_ties_and_nan(self, kernels, dtype, edges):
         if getattr(kernels, "target", None) == "cuda":
-            pytest.skip("a GPU leaves this to stock's sort")
+            pytest.skip("there the kernel only makes keys for stock's topk")
         for shape in [(5, 2, 1), (9, 64, 1), (2, 41, 3), (3, 512, 1), (3, 2100, 1), (2, 700, 2)]:
             x = values(*shape, dtype=dtype, edges=edges).round()
             x[0], x[1, :, 0] = -torch.inf, torch.arange(shape[1])
@@ -168,7 +168,7 @@ class Contract:
 
 
 class NormContract:
-    """The optional family. Its oracle is stock's batch norm in float64."""
+    """The optional family. Its oracle is stock's norms in float64."""
 
     @each_type
     @pytest.mark.parametrize("activation", NORM_ACTIVATIONS)
@@ -177,6 +177,25 @@ class NormContract:
         rows = [(5, 1, 1), (33, 7, 1), (20, 24, 1), (300, 32, 1), (11, 265, 1)]
         for number, shape in enumerate([*planes, *rows]):
             for trains in (True, False):
-                has_residual = activation not in ("silu", "hardswish") and number % 2 == trains
+                has_residual = activation not in SMOOTH_ACTIVATIONS and number % 2 == trains
                 case = norms.Case(shape, dtype, activation, trains, has_residual, number % 3 == 0)
                 norms.compare(kernels, case, torch.get_default_device())
+
+    @each_type
+    @pytest.mark.parametrize("activation", ["leaky_relu", "silu", "gelu"])
+    def test_norm_of_several_samples_and_groups(self, kernels, dtype, activation):
+        planes = [
+            ((3, 4, 49), 3, 1),
+            ((2, 6, 20), 2, 6),
+            ((1, 70, 11), 1, 35),
+            ((2, 2, 25001), 2, 2),
+        ]
+        rows = [((60, 8, 1), 3, 4), ((40, 70, 1), 2, 35), ((9, 7, 1), 1, 7), ((3300, 10, 1), 2, 5)]
+        for number, (shape, samples, group) in enumerate([*planes, *rows]):
+            has_mask = activation == "leaky_relu" and number % 3 > 0
+            case = norms.Case(shape, dtype, activation, True, has_mask, number % 2, samples, group)
+            norms.compare(kernels, case, torch.get_default_device())
+
+    def test_norm_passes_the_check_that_first_use_makes(self, kernels):
+        for case in norms.cases():
+            norms.compare(kernels, case, torch.get_default_device())

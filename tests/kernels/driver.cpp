@@ -43,9 +43,14 @@ const Kernels kernels = {
     [](const Pool& p) { split(loops.pool, p, cpu::pool_units(p)); },
     [](const Pool& p) { split(loops.unpool, p, p.planes); },
     [](const Fold& f) { split(loops.fold, f, f.bytes()); },
-    [](const Norm& n) { return n.inner > 1 && n.channels > 3 ? 1 : least(n.outer, 3); },
-    [](const Norm& n) { cpu::run_norm(loops, n, spread); },
-    [](const Norm& n) { cpu::run_norm_backward(loops, n, spread); }};
+    nullptr,
+    [](Norm& n) {
+      cpu::plan_norm(n, 3);  // Small tensors are to be split too.
+      n.parts =
+          n.inner > 1 && n.channels > 3 ? 1 : least(n.outer, n.samples == 3 ? 1 : 3);
+    },
+    [](const Norm& n) { cpu::NormSchedule(loops, n, 3, spread).forward(); },
+    [](const Norm& n) { cpu::NormSchedule(loops, n, 3, spread).backward(); }};
 #else
 const Kernels kernels = cuda::Launcher<HostGrid>::kernels;
 #endif
@@ -103,7 +108,7 @@ int main() {
     if (kernel == 5) kernels.unpool(args.pool);
     if (kernel == 6) kernels.fold(args.fold);
     if (kernel >= 7) {
-      args.norm.parts = kernels.norm_parts(args.norm);
+      kernels.plan_norm(args.norm);
       std::vector<double> scratch(args.norm.scratch_size(), NAN);
       args.norm.scratch = scratch.data();
       (kernel == 7 ? kernels.norm : kernels.norm_backward)(args.norm);

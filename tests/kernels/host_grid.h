@@ -12,7 +12,7 @@ struct HostGrid {
       memset(&block, 0xff, sizeof(block));  // Shared memory starts with anything in it.
       for (int phase = 0; phase < block.kPhases; ++phase)
         for (int thread = 0; thread < kBlock && first + thread < threads; ++thread)
-          block.run(body, phase, first + thread, thread);
+          block.run(body, phase, uint32_t(first / kBlock), thread);
     }
   }
 };

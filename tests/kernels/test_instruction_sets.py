@@ -12,7 +12,8 @@ from .remote import Remote
 @pytest.mark.slow
 class TestLoops(Contract, NormContract):
     @pytest.fixture(scope="class", params=["plain", "avx2", "avx512", "neon"])
-    def kernels(self, request):
+    @classmethod
+    def kernels(cls, request):
         remote = Remote(request.param)
         yield remote
         remote.close()

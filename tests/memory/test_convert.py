@@ -195,8 +195,8 @@ def test_report_tries_fuse_where_there_are_norms():
 
 @needs_extension
 def test_report_names_each_norm_that_did_not_fuse_and_times_channels_last(capsys):
-    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.BatchNorm2d(8), nn.GroupNorm(2, 8)
-    model = nn.Sequential(*layers)
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.BatchNorm2d(8)
+    model = nn.Sequential(*layers, type("OwnNorm", (nn.GroupNorm,), {})(2, 8))
     model[0].unused = nn.BatchNorm1d(2)
     report, out = memory_report(model, torch.randn(8, 3, 16, 16)), capsys.readouterr().out
     assert [name for name, reason in report.norms.items() if reason is None] == ["1"]
@@ -204,7 +204,7 @@ def test_report_names_each_norm_that_did_not_fuse_and_times_channels_last(capsys
     for reason, name in [
         ("not called", "0.unused"),
         ("no covered activation", "3"),
-        ("GroupNorm", "4"),
+        ("OwnNorm", "4"),
     ]:
         assert re.search(rf"{reason}.*:\n +{name}\n", out)
     assert report.channels_last_seconds > 0 and model[0].weight.is_contiguous()

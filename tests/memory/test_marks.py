@@ -1,7 +1,6 @@
 """A converted layer is still stock's to everybody who looks, and its copies are their own."""
 
 import copy
-import gc
 import weakref
 from pathlib import Path
 
@@ -54,20 +53,15 @@ def test_copy_runs_lean_with_its_own_weights(duplicate):
     assert kept == 4
 
 
-def test_unconverted_layers_and_classes_are_left_as_they_were():
-    gc.collect()
+def test_unconverted_layers_and_classes_are_left_as_they_were(no_collector):
     before = [dict(vars(cls)) for cls in (nn.Hardtanh, nn.ReLU6, nn.LeakyReLU)]
-    gc.disable()
-    try:
-        model = convert(nn.Sequential(nn.Hardtanh(), nn.ReLU6(), nn.LeakyReLU()))
-        x = torch.ones(800, requires_grad=True)
-        assert saved_bytes(lambda: nn.ReLU6()(x))[1] == 3200
-        safe_ops.patch()
-        watched = weakref.ref(model[0])
-        del model
-        assert watched() is None
-    finally:
-        gc.enable()
+    model = convert(nn.Sequential(nn.Hardtanh(), nn.ReLU6(), nn.LeakyReLU()))
+    x = torch.ones(800, requires_grad=True)
+    assert saved_bytes(lambda: nn.ReLU6()(x))[1] == 3200
+    safe_ops.patch()
+    watched = weakref.ref(model[0])
+    del model
+    assert watched() is None
     safe_ops.unpatch()
     assert [dict(vars(cls)) for cls in (nn.Hardtanh, nn.ReLU6, nn.LeakyReLU)] == before
 

@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import diffusers
 import pytest
 import timm
 import torch
@@ -46,6 +47,64 @@ def test_fused_model_has_stocks_gradients_and_statistics(label):
     fused_count = sum(record.activated for record in records.values())
     assert (fused_count, names.count("SafeBatchNormActBackward")) == MODELS[label]
     torch.testing.assert_close(*found, rtol=1e-6, atol=1e-8)
+
+
+def unet():
+    blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
+    model = diffusers.UNet2DModel(block_out_channels=(32, 64), layers_per_block=1, **blocks)
+    return model, lambda model, x: model(x, 10).sample
+
+
+def frozen_resnet():
+    model = torchvision.models.resnet18(norm_layer=torchvision.ops.FrozenBatchNorm2d)
+    for buffer in model.buffers():
+        buffer.uniform_(0.5, 1)
+    torchvision.models.detection._utils.overwrite_eps(model, 0.0)  # As pretrained detectors do.
+    return model, lambda model, x: model(x)
+
+
+def timms_group_norms():
+    return timm.create_model("resnetv2_50d_gn", layers=[1, 1], channels=[128, 256]), lambda m, x: m(
+        x
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "count"), [(unet, 17), (frozen_resnet, 9), (timms_group_norms, 9)]
+)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_model_with_other_norms_has_stocks_gradients(make, count, layout):
+    stock, call = make()
+    stock, found = stock.to(torch.float64, memory_format=layout), []
+    x = torch.randn(2, 3, 32, 32, dtype=torch.float64).contiguous(memory_format=layout)
+    for model in (stock, pickle.loads(pickle.dumps(safe_ops.fuse(copy.deepcopy(stock))))):
+        with calls.recording() as records:
+            loss = call(model, x).square().mean()
+        found.append((loss, torch.autograd.grad(loss, model.parameters())))
+    assert sum(record.activated for record in records.values()) == count
+    torch.testing.assert_close(*found, rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.SiLU])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_frozen_norm_promotes_and_lets_its_input_and_buffers_be_overwritten(activation, dtype):
+    stock = torch.nn.Sequential(torchvision.ops.FrozenBatchNorm2d(3), activation())
+    leaf, found = torch.randn(2, 3, 4, 4, dtype=dtype, requires_grad=True), []
+    for model in (safe_ops.fuse(copy.deepcopy(stock)), stock):
+        out = model(x := leaf * 1)
+        for tensor in (x, *model.buffers()):  # DistributedDataParallel writes the buffers.
+            tensor.add_(1)
+        found.append((out, torch.autograd.grad(out.sum(), leaf)))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("name", ["GroupNormAct", "FrozenBatchNorm2d"])
+def test_other_libraries_norms_can_be_scripted(name):
+    cls = getattr(timm.layers if name == "GroupNormAct" else torchvision.ops, name)
+    norm, x = safe_ops.fuse(cls(32)), torch.randn(2, 32, 4, 4, requires_grad=True)
+    assert norm(x).grad_fn.name().startswith("Safe")
+    torch.testing.assert_close(TORCHSCRIPT.script(norm)(x), norm(x))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -51,17 +51,13 @@ def test_no_mask_is_made_with_no_gradient_to_record(backend):
 
 
 @each_op()
-def test_graph_has_no_reference_cycle(extension, op):
+def test_graph_has_no_reference_cycle(extension, no_collector, op):
     x = torch.randn(4, 9, requires_grad=True)
-    gc.disable()
-    try:
-        y = op(x.tanh(), *op.operands(x), inplace=True)
-        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
-        watched = weakref.ref(x)
-        del x, y, slope
-        assert watched() is None
-    finally:
-        gc.enable()
+    y = op(x.tanh(), *op.operands(x), inplace=True)
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    watched = weakref.ref(x)
+    del x, y, slope
+    assert watched() is None
 
 
 @pytest.mark.skipif(not os.environ.get("SAFE_OPS_TEST_HUGE"), reason="opt-in: needs 16 GB")

@@ -13,7 +13,7 @@ import safe_ops
 from safe_ops import batch_norm_act
 from safe_ops._kernels import backends, norms
 from safe_ops._ops.stock import batch_norm_act as stock
-from safe_ops._torch.stock import NORM_ACTIVATIONS
+from safe_ops._torch.stock import NORM_ACTIVATIONS, SMOOTH_ACTIVATIONS
 
 from ..harness import (
     DEVICE,
@@ -63,7 +63,7 @@ def results(op, case, dtype=None, learned=LEARNED):
     return {"out": out, **grads, **{k: v for k, v in case.items() if k.startswith("running")}}
 
 
-def assert_as_accurate(got, case, learned=LEARNED, factor=1.5):
+def assert_as_accurate(got, case, learned=LEARNED, factor=1.5, stock=stock):
     """The root-mean-square error is stock's at most, give or take the last rounding."""
     theirs, exact = (results(stock, case, dtype, learned) for dtype in (None, torch.float64))
     for name, value in exact.items():
@@ -88,7 +88,7 @@ def inputs(dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_is_as_accurate_as_stock(native, activation, dtype):
     for x, training, residual in itertools.product(inputs(dtype), (True, False), (True, False)):
-        if residual and activation in ("silu", "hardswish"):
+        if residual and activation in SMOOTH_ACTIVATIONS:
             continue  # That runs stock's activation.
         case = make(x, residual, x.dim() != 4, activation=activation, training=training)
         got = results(batch_norm_act, case)
@@ -162,12 +162,16 @@ def test_nan_and_infinity_spread_as_in_stock_and_stay_in_their_channel(native, a
         torch.testing.assert_close(got, wanted, equal_nan=True, atol=1e-4, rtol=1e-4)
 
 
-def test_silu_over_the_whole_range(native):
-    x = torch.cat([torch.linspace(-110, 110, 4001), torch.tensor([-1e30, 1e30, 0])])[None, None]
-    case = make(x, activation="silu", training=False, weight=None, bias=None, eps=0.5)
+@pytest.mark.parametrize(
+    ("activation", "atol"), [("silu", 1e-35), ("gelu", 1e-7), ("gelu_tanh", 1e-7), ("mish", 1e-7)]
+)
+def test_smooth_activation_over_the_whole_range(native, activation, atol):
+    huge = 1e18 if activation == "gelu_tanh" else 1e30  # Beyond that, stock's slope is NaN.
+    x = torch.cat([torch.linspace(-110, 110, 4001), torch.tensor([-huge, huge, 0])])[None, None]
+    case = make(x, activation=activation, training=False, weight=None, bias=None, eps=0.5)
     case |= {"running_mean": torch.zeros(1), "running_var": torch.full((1,), 0.5)}
     got, exact = results(batch_norm_act, case), results(stock, case, torch.float64)
-    torch.testing.assert_close(got["out"].double(), exact["out"], rtol=5e-7, atol=1e-35)
+    torch.testing.assert_close(got["out"].double(), exact["out"], rtol=5e-7, atol=atol)
     torch.testing.assert_close(got["input"].double(), exact["input"], rtol=0, atol=2e-6)
 
 
@@ -207,7 +211,7 @@ def test_backward_leaves_a_shared_gradient_alone_and_checks_what_stock_checks(na
         ({"running_var": (2,)}, "running_var should contain 3 elements"),
         ({"residual": (2, 2)}, "residual of shape"),
         ({"residual": 1.0}, "residual must be a Tensor"),
-        ({"activation": "gelu"}, "activation must be one of"),
+        ({"activation": "tanh"}, "activation must be one of"),
         ({"negative_slope": "x"}, "negative_slope must be a number"),
         ({"training": False, "running_var": None}, "running_var must be defined"),
     ],
@@ -319,7 +323,7 @@ def test_graphs_hold_stocks_ops(tool):
         "trace": lambda: TORCHSCRIPT.trace(twin, x),
     }[tool]()
     torch.testing.assert_close(captured(x), model(x))
-    assert "fused_batch_norm" not in str(getattr(captured, "graph", ""))
+    assert "fused_norm" not in str(getattr(captured, "graph", ""))
 
 
 @needs_extension
@@ -355,7 +359,7 @@ def test_failed_check_costs_only_the_norm(monkeypatch):
 
     monkeypatch.setattr(norms, "check", refuse)
     case = make(torch.randn(4, 3))
-    with pytest.warns(RuntimeWarning, match="stock's batch norm on cpu.*it disagrees"):
+    with pytest.warns(RuntimeWarning, match="stock's norms on cpu.*it disagrees"):
         got = results(batch_norm_act, case)
     with warnings.catch_warnings():
         warnings.simplefilter("error")

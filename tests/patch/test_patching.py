@@ -164,7 +164,7 @@ def test_process_exits_cleanly_while_patched_and_guarded():
         assert python(code=code, SAFE_OPS_BACKEND=backend).stderr == ""
 
 
-@pytest.mark.parametrize("stops", itertools.permutations(range(3)), ids=str)
+@pytest.mark.parametrize("stops", list(itertools.permutations(range(3))), ids=str)
 def test_contexts_end_in_any_order(stops):
     names, x = ["relu", "leaky_relu", "hardtanh"], torch.randn(800, requires_grad=True)
     contexts, active = [], {0, 1, 2}

@@ -11,21 +11,22 @@ constexpr int64_t kColumns = 256;  // Neighbouring lines in a unit of argmax.
 // Fewer elements than this are not worth waking a thread for.
 constexpr int64_t kGrain = 32768;
 
-// The stages of the fused batch norm: four that settle channels, then the four passes.
+// The stages of a fused norm: five that settle channels, then the four passes.
 enum class Stage {
   kGuessCenters,
   kFromSums,
   kFromRunning,
   kFromGradient,
+  kParameterGradients,
   kSumInput,
   kActivate,
   kSumGradient,
   kInputGradient
 };
-// A range of the outer dimension, and one of the channels. A pass over a channels-last
-// tensor takes all the channels.
+// In one sample, a range of the outer dimension and one of the channels. A pass over a
+// channels-last tensor takes all the channels.
 struct Tile {
-  int64_t part, first, end, first_channel, end_channel;
+  int64_t sample, part, first, end, first_channel, end_channel;
 };
 
 constexpr int kTwisterWords = 624;

@@ -1,7 +1,8 @@
-// The passes of the fused batch norm, over one tile of the tensor.
+// The passes of a fused norm, over one tile of the tensor.
 #pragma once
 
 #include "loops.h"
+#include "norm_curves.h"
 #include "vector_math.h"
 
 namespace safe_ops::cpu {
@@ -20,12 +21,11 @@ SAFE_OPS_INLINE void copy_few(T* to, const T* from, int count) {
 
 // Takes a pass through groups of neighbouring elements. A group fills a cache line with
 // floats, and whole bytes of the mask.
-template <template <class> class Template, Kind kKind, class T>
+template <class P, template <class> class Curve, class T>
 class Walker {
   using W = Wide<T>;
   using V = Vec<W>;
   using Math = VectorMath<W>;
-  using P = Template<Curve<Math, kKind>>;
   static constexpr int kStep = kLanes<T>;
   static constexpr int kWidth = kStep == 1 ? 8 : 64 / sizeof(W),
                        kVectors = kWidth / kStep;
@@ -38,14 +38,15 @@ class Walker {
   static __attribute__((noinline)) void planes(const Norm& args, const Tile& tile) {
     const Norm n = args;  // A store could alias the caller's copy.
     Walker w(n);
-    const int64_t whole = n.inner / kWidth * kWidth, run_bytes = n.run_bytes();
+    const int64_t whole = n.inner / kWidth * kWidth, run_bytes = n.run_bytes;
     for (int64_t c = tile.first_channel; c < tile.end_channel; ++c) {
-      const auto f = factors_for<P, W>(n, [&](const W* row) { return splat(row[c]); });
+      const auto f =
+          factors_for(n, tile.sample, [&](const W* row) { return splat(row[c]); });
       for (auto& each : w.factors_) each = f;
       double totals[2][kWidth] = {};
       int64_t terms = 0;
       for (int64_t outer = tile.first; outer < tile.end; ++outer) {
-        const int64_t run = outer * n.channels + c;
+        const int64_t run = (tile.sample * n.outer + outer) * n.channels + c;
         const int64_t at = run * n.inner, byte = run * run_bytes;
         for (int64_t i = 0; i < whole;) {
           const int64_t end = P::kSums ? least(whole, i + kTerms * kWidth) : whole;
@@ -65,7 +66,7 @@ class Walker {
 #pragma GCC unroll 4
         for (int half = kWidth / 2; half > 0; half /= 2)
           for (int i = 0; i < half; ++i) totals[k][i] += totals[k][i + half];
-        n.sums(tile.part)[k * n.pitch() + c] = totals[k][0];
+        n.sums(tile.sample, tile.part)[k * n.pitch() + c] = totals[k][0];
       }
     }
   }
@@ -74,18 +75,20 @@ class Walker {
   static __attribute__((noinline)) void rows(const Norm& args, const Tile& tile) {
     const Norm n = args;
     Walker w(n);
-    const int64_t channels = n.channels, run_bytes = n.run_bytes(), pitch = n.pitch();
-    double* sums = n.sums(tile.part);
+    const int64_t channels = n.channels, run_bytes = n.run_bytes, pitch = n.pitch();
+    double* sums = n.sums(tile.sample, tile.part);
+    const int64_t before = tile.sample * n.outer;
     if constexpr (P::kSums) memset(sums, 0, 2 * pitch * sizeof(double));
-    for (int64_t first = tile.first; first < tile.end; first += kRows) {
-      const int64_t end = least(first + kRows, tile.end);
+    for (int64_t first = before + tile.first; first < before + tile.end;
+         first += kRows) {
+      const int64_t end = least(first + kRows, before + tile.end);
       for (int64_t c = 0; c < channels; c += kWidth) {
         const int width = int(least(kWidth, channels - c));
         // Each row of factors is followed by others, but a short one by too few.
         const bool is_safe = width == kWidth || 2 * channels >= kWidth;
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) {
-          w.factors_[v] = factors_for<P, W>(n, [&](const W* row) {
+          w.factors_[v] = factors_for(n, tile.sample, [&](const W* row) {
             W spare[kWidth];
             return load((is_safe ? row + c : padded(spare, row + c, width)) +
                         v * kStep);
@@ -109,7 +112,21 @@ class Walker {
   }
 
  private:
-  SAFE_OPS_INLINE explicit Walker(const Norm& n) : pass_(n), count_(n.count()) {}
+  SAFE_OPS_INLINE explicit Walker(const Norm& n)
+      : pass_(n), curve_(n.act, n.slope), count_(n.count()) {}
+
+  // The factors that the pass uses, each fetched by load(pointer to its row).
+  template <class Load>
+  static SAFE_OPS_INLINE Factors<V> factors_for(const Norm& n, int64_t sample,
+                                                Load load) {
+    Factors<V> f{load(n.row<W>(sample, kCenter))};
+    if constexpr (P::kWritesOut)
+      f.scale = load(n.row<W>(sample, kScale)),
+      f.offset = load(n.row<W>(sample, kOffset));
+    if constexpr (P::kReadsFactors)
+      f.shift = load(n.factors<W>(sample, 0)), f.tilt = load(n.factors<W>(sample, 1));
+    return f;
+  }
 
   template <class E>
   static __attribute__((noinline)) const E* padded(E* spare, const E* from, int width) {
@@ -149,7 +166,7 @@ class Walker {
       Cell<V> e{load(x + i)};
       if (has_other) e.other = load(other + i);
       if (P::kReadsMask && pass_.mask) e.bit = from_bits<W>(bits >> i);
-      pass_.apply(e, factors_[v]);
+      pass_.apply(curve_, e, factors_[v]);
       if (has_out)
         store<false, false>((kWhole ? static_cast<T*>(pass_.out) + at : spare[2]) + i,
                             e.out);
@@ -195,41 +212,68 @@ class Walker {
   }
 
   const P pass_;
+  const Curve<Math> curve_;
   const int64_t count_;
   Factors<V> factors_[kVectors];
   V first_[kVectors] = {}, second_[kVectors] = {};
 };
 
-template <template <class> class P, class T, Kind kKind = Kind::kPiecewise>
+template <class P, class T, template <class> class Curve = Piecewise>
 void walk(const Norm& n, const Tile& tile) {
-  using Chosen = Walker<P, kKind, T>;
+  using Chosen = Walker<P, Curve, T>;
   n.inner == 1 ? Chosen::rows(n, tile) : Chosen::planes(n, tile);
 }
 
-template <template <class> class P, class T>
+template <class P, class T>
 void walk_curve(const Norm& n, const Tile& tile) {
-  if (n.act == Act::kSilu) return walk<P, T, Kind::kSilu>(n, tile);
-  if (n.act == Act::kHardswish) return walk<P, T, Kind::kHardswish>(n, tile);
-  walk<P, T>(n, tile);
+  if (n.act == Act::kSilu) return walk<P, T, Silu>(n, tile);
+  is_smooth(n.act) ? walk<P, T, Rarer>(n, tile) : walk<P, T>(n, tile);
 }
 
 template <class T>
 void settle(const Norm& args, Stage stage, const Tile& tile) {
+  using W = Wide<T>;
   const Norm n = args;
-  for (int64_t c = tile.first_channel; c < tile.end_channel; ++c) {
-    const Channel<T> channel{n, c};
-    Wide<T>& center = n.row<Wide<T>>(kCenter)[c];
-    if (stage == Stage::kGuessCenters) {
-      center = channel.guess_center();
-    } else if (stage == Stage::kFromRunning) {
-      channel.from_running();
-    } else {
-      double first = 0, second = 0;
-      for (int64_t part = 0; part < n.parts; ++part)
-        first += n.sums(part)[c], second += n.sums(part)[n.pitch() + c];
-      stage == Stage::kFromSums ? channel.from_sums(center, first, second)
-                                : channel.from_gradient(first, second);
+  const int64_t sample = tile.sample;
+  for (int64_t first = tile.first_channel; first < tile.end_channel; first += n.group) {
+    const Channel<T> lead{n, sample, first};
+    const W guess = stage == Stage::kGuessCenters ? lead.guess_center()
+                    : stage == Stage::kFromSums   ? lead.saved(kCenter)
+                                                  : 0;
+    const bool is_backward = stage == Stage::kFromGradient;
+    double sum = 0, moment = 0;
+    for (int64_t c = first;
+         c < first + n.group && (is_backward || stage == Stage::kFromSums); ++c) {
+      const double factor = is_backward ? n.row<W>(sample, kScale)[c] : 1;
+      for (int64_t part = 0; part < n.parts; ++part) {
+        sum += factor * n.sums(sample, part)[c];
+        moment += factor * n.sums(sample, part)[n.pitch() + c];
+      }
     }
+    for (int64_t c = first; c < first + n.group; ++c) {
+      const Channel<T> channel{n, sample, c};
+      if (stage == Stage::kGuessCenters) channel.saved(kCenter) = guess;
+      if (stage == Stage::kFromRunning) channel.from_running(true);
+      if (stage == Stage::kFromSums) channel.from_sums(guess, sum, moment, true);
+      if (is_backward)
+        channel.from_gradient(sum, moment, n.factors<W>(sample, 0)[c],
+                              n.factors<W>(sample, 1)[c]);
+    }
+  }
+}
+
+template <class T>
+void parameter_gradients(const Norm& n, const Tile& tile) {
+  for (int64_t c = tile.first_channel; c < tile.end_channel; ++c) {
+    double of_weight = 0, of_bias = 0;
+    for (int64_t sample = 0; sample < n.samples; ++sample) {
+      for (int64_t part = 0; part < n.parts; ++part) {
+        const double* sums = n.sums(sample, part) + c;
+        of_weight += Channel<T>{n, sample, c}.for_weight(sums[0], sums[n.pitch()]);
+        of_bias += sums[0];
+      }
+    }
+    Channel<T>{n, 0, c}.write_gradients(of_weight, of_bias);
   }
 }
 
@@ -245,6 +289,8 @@ void norm(const Norm& n, Stage stage, const Tile& tile) {
         return walk_curve<SumGradient, T>(n, tile);
       case Stage::kInputGradient:  // A smooth slope has been applied, and stored.
         return walk<InputGradient, T>(n, tile);
+      case Stage::kParameterGradients:
+        return parameter_gradients<T>(n, tile);
       default:
         return settle<T>(n, stage, tile);
     }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <algorithm>
-#include <type_traits>
+#include <limits>
 #include <vector>
 
 #include "loops.h"
@@ -13,10 +13,8 @@ namespace {
 
 template <class T>
 class Ranking {
-  // An integer that orders as the value does, so that the loops need no case for NaN.
-  using Key = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
-  static constexpr Key kHighest = Key(~uint64_t{0} >> (65 - 8 * sizeof(Key)));
-  static constexpr Key kTaken = -kHighest;
+  using Key = decltype(ranking_key(T{}));  // With it, the loops need no case for NaN.
+  static constexpr Key kTaken = -std::numeric_limits<Key>::max();
   static constexpr int kChunk = 512, kGroup = 32;
 
   struct Candidate {
@@ -32,19 +30,12 @@ class Ranking {
   }
 
  private:
-  static SAFE_OPS_INLINE Key key_of(T element) {
-    const Wide<T> value = widen(element);
-    // A denormal equals zero where the processor is set to flush them.
-    const Key bits = bit_cast<Key>(value), magnitude = value == 0 ? 0 : bits & kHighest;
-    return value != value ? kHighest : bits < 0 ? -magnitude : magnitude;
-  }
-
   // Returns the count, rounded up to whole groups.
   int read(const T* x, int count) {
     if (step_ == 1) {
-      for (int i = 0; i < count; ++i) keys_[i] = key_of(x[i]);
+      for (int i = 0; i < count; ++i) keys_[i] = ranking_key(x[i]);
     } else {
-      for (int i = 0; i < count; ++i) keys_[i] = key_of(x[i * step_]);
+      for (int i = 0; i < count; ++i) keys_[i] = ranking_key(x[i * step_]);
     }
     for (; count % kGroup; ++count) keys_[count] = kTaken;
     return count;

@@ -178,6 +178,23 @@ struct MergeThread {
   }
 };
 
+// One element. Where the value leaves room, its key ends with its place, reversed. No
+// two keys of a line are then equal, and stock's topk has no tie to settle.
+template <class T>
+struct KeyThread {
+  Lines l;
+
+  int64_t threads() const { return l.outer * l.size * l.inner; }
+
+  SAFE_OPS_INLINE void operator()(int64_t thread) const {
+    int64_t key = ranking_key(static_cast<const T*>(l.x)[thread]), rest = thread;
+    split(rest, l.inner);
+    if (l.has_distinct_keys())
+      key = key * (int64_t{1} << 32) + ~uint32_t(split(rest, l.size));
+    l.scratch[thread] = key;
+  }
+};
+
 template <class T>
 struct PutThread {
   Lines l;
@@ -250,6 +267,41 @@ struct UnpoolThread {
       });
     });
     narrow(sum, static_cast<T*>(p.out)[thread]);
+  }
+};
+
+// One byte of the mask, and for the first threads one packed byte too.
+struct SpreadThread {
+  Spread s;
+
+  int64_t threads() const { return ceil_div(s.count, 8); }
+
+  SAFE_OPS_INLINE void operator()(int64_t byte) const {
+    const int64_t bytes = ceil_div(s.own, 8);
+    unsigned bits = 0;
+    for (int i = 0, count = int(least(8, s.count - byte * 8)); i < count;) {
+      int64_t rest = byte * 8 + i, place = split(rest, s.sizes[0]),
+              at = place * s.strides[0];
+#pragma unroll
+      for (int d = 1; d < Spread::kDims; ++d)
+        if (rest) at += split(rest, s.sizes[d]) * s.strides[d];
+      int64_t bit = at, within = s.flags ? 0 : split(bit, bytes);
+      for (const int end = int(least(count, i + s.sizes[0] - place)); i < end; ++i) {
+        bits |= unsigned(s.flags ? passes(at) : s.packed[within] >> bit & 1) << i;
+        at += s.strides[0], within += s.strides[0];
+        while (!s.flags && within >= bytes) within -= bytes, ++bit;
+      }
+    }
+    s.mask[byte] = uint8_t(bits);
+    if (!s.flags || !s.packed || byte >= bytes) return;
+    bits = 0;
+    for (int i = 0; i < 8 && byte + i * bytes < s.own; ++i)
+      bits |= passes(byte + i * bytes) << i;
+    s.packed[byte] = uint8_t(bits);
+  }
+
+  SAFE_OPS_INLINE unsigned passes(int64_t at) const {
+    return (s.flags[at] != 0) != s.invert;
   }
 };
 

@@ -6,6 +6,7 @@
 #include <elf.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <map>
 #include <string>
 #include <utility>
@@ -23,11 +24,22 @@ std::map<std::string, Run>& bodies() {
   return all;
 }
 
+// While this is set, a launch is only described there, as a line of text.
+FILE* plans = nullptr;
+
 template <class Body>
 bool run_grid(int64_t blocks, void** parameters) {
   const Body& body = *static_cast<Body*>(parameters[0]);
   const int64_t threads = *static_cast<int64_t*>(parameters[1]);
-  HostGrid::run(blocks, body, threads);
+  if (!plans) HostGrid::run(blocks, body, threads);
+  if constexpr (std::is_base_of_v<NormPlan, Body>) {
+    const safe_ops::Norm& n = body.n;
+    if (plans)
+      fprintf(plans, "%ld %d %d %ld %ld %d %d\n", blocks, body.sums, body.applies,
+              n.mask_bytes(),
+              safe_ops::ceil_div(n.parts * n.group * body.span(), kBlock),
+              1 << body.width_bits, body.span());
+  }
   return threads == body.threads() && blocks == safe_ops::ceil_div(threads, kBlock);
 }
 
@@ -70,6 +82,11 @@ struct State {
   int64_t device, stream, next_error, launches, modules, most_threads, last_device,
       last_stream, architecture[2];
 } state;
+
+void describe_launches(const char* path) {
+  if (plans) fclose(plans);
+  plans = path ? fopen(path, "w") : nullptr;
+}
 
 int64_t context_depth() { return contexts.size(); }
 

@@ -22,7 +22,8 @@ class TestThreadBodiesOnTheHost(Contract, NormContract):
     """Every block and thread of the real launch shape, under ASan and UBSan."""
 
     @pytest.fixture(scope="class")
-    def kernels(self):
+    @classmethod
+    def kernels(cls):
         remote = Remote("cuda")
         yield remote
         remote.close()
@@ -83,12 +84,12 @@ def test_hot_kernels_move_128_bits_and_none_spills(library, nvrtc_cache, compile
         kernels = functions(cubin)
     maps = {name: code for name, code in kernels.items() if "MapThread" in name}
     (pack,) = (code for name, code in kernels.items() if "PackThread" in name)
-    assert len(maps) == 4 * len(FORMULAS) and len(kernels) == len(maps) + 2 + 4 * 10
+    assert len(maps) == 4 * len(FORMULAS) and len(kernels) == len(maps) + 3 + 4 * 7 + 20
     assert [name for name, code in maps.items() if not has_wide("LDG", code)] == []
     assert [name for name, code in maps.items() if not has_wide("STG", code)] == []
     assert has_wide("LDG", pack)
-    passes = [code for name, code in kernels.items() if re.search("(Pass|Sum)Thread", name)]
-    assert len(passes) == 4 * 4 and all(has_wide("LDG", code) for code in passes)
+    norms = [code for name, code in kernels.items() if re.search("NormThread(?!Id|_double)", name)]
+    assert len(norms) == 18 and all(has_wide("LDG", c) and has_wide("STG", c) for c in norms)
     assert [name for name, code in kernels.items() if spills(code)] == []
     (leak,) = (code for name, code in maps.items() if "LeakyRelu" in name and "BFloat16" in name)
     assert re.search(r"F2FP?\.BF16", leak)

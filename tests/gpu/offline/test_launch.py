@@ -12,14 +12,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cuda.pathfinder import find_nvidia_header_directory
+from torch import nn
 
 import safe_ops
 from safe_ops._build.targets import SOURCES
 from safe_ops._kernels import native, norms
 from safe_ops._kernels.check import check
 
+from ...fusion import test_other_norms as fusion_tests
 from ...harness import DTYPES, assert_same, values
 from ...kernels.contract import Contract, NormContract
+from ...ops import test_group_norm as group_tests
 from ...ops import test_norm as norm_tests
 from ...ops.test_values import compare
 from ...table import each_op
@@ -150,15 +153,69 @@ def test_pooling_launches_at_most_twice_each_way(state, kernel, launches):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_fused_norm_launches_three_times_each_way(state, layout):
-    norms.check.__wrapped__(native.load_cpu(), torch.device("cpu"))
-    x = (300 + torch.randn(6, 40, 30, 30)).contiguous(memory_format=layout)
+@pytest.mark.parametrize(("size", "launches"), [(7, 2), (67, 4)])
+def test_fused_norm_launches_once_or_twice_each_way(state, layout, size, launches):
+    x = (300 + torch.randn(6, 20, size, size)).contiguous(memory_format=layout)
     safe_ops.batch_norm_act(x, None, None, training=True)
     state.launches = 0
     case = norm_tests.make(x, residual=True)
     got = norm_tests.results(safe_ops.batch_norm_act, case)
-    assert state.launches == 6
+    assert state.launches == launches
     norm_tests.assert_as_accurate(got, case)
+
+
+@pytest.mark.parametrize("activation", [None, "relu6", "leaky_relu", "silu", "mish"])
+def test_norms_with_frozen_arguments_and_later_activations(state, activation):
+    for training in (True, False):
+        norm_tests.test_any_argument_may_be_frozen_or_absent(None, activation, training)
+    group_tests.test_any_argument_may_be_frozen_and_the_parameters_absent(activation)
+    group_tests.test_is_as_accurate_as_stock(activation, torch.bfloat16)
+    for is_last in (False, True):
+        fusion_tests.test_runs_fused_with_stocks_results(
+            "group", nn.LeakyReLU, fusion_tests.Called, is_last
+        )
+    assert state.launches
+
+
+def test_activation_that_comes_later_adds_one_launch_and_no_other_op(state):
+    norm, x = safe_ops.fuse(nn.BatchNorm2d(8, track_running_stats=False)), torch.randn(4, 8, 7, 7)
+    norm(x)
+    state.launches = 0
+    with torch.profiler.profile() as profiler:
+        torch.autograd.grad(norm(x).relu_(), norm.weight, x)
+    assert state.launches == 4  # One is for the weight, since x needs no gradient.
+    assert not {"aten::fill_", "aten::zero_"} & {event.name for event in profiler.events()}
+
+
+def test_first_use_checks_norms_whose_sums_are_split(state):
+    counts = set()
+    for case in norms.cases():
+        state.launches = 0
+        norms.compare(native.load_cpu(), case)
+        counts.add((case.shape[2] == 1, case.group > 1, state.launches > 4))
+    assert {(last, grouped, True) for last in (0, 1) for grouped in (0, 1)} <= counts
+
+
+@pytest.mark.parametrize(
+    "shape", [(3, 1, 1, 11), (3, 1, 7, 11), (7, 11), (5, 7, 1), (1,), (3, 1, 7, 1), (5, 1, 11)]
+)
+@pytest.mark.parametrize("inplace", [False, True])
+def test_broadcast_mask_launches_twice_each_way(state, shape, inplace):
+    leaf, mask = torch.randn(3, 5, 7, 11, requires_grad=True), torch.rand(shape) < 0.5
+    x = leaf.contiguous(memory_format=torch.channels_last) * 1 if inplace else leaf
+    wanted = x.masked_fill(mask, 2.0)
+    out = safe_ops.masked_fill(x, mask, 2.0, inplace=inplace)
+    grads = [torch.autograd.grad(y, leaf, leaf.detach(), retain_graph=True) for y in (out, wanted)]
+    assert torch.equal(out, wanted) and torch.equal(*grads[0], *grads[1]) and state.launches == 4
+    # This one unfolds what the forward has saved.
+    assert torch.equal(*torch.autograd.grad(out, leaf, leaf, create_graph=True), *grads[1])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_top_k_takes_a_negative_nan_and_the_first_of_two_zeros(state, dtype):
+    x = torch.tensor([-0.0, -1, 0.0, torch.nan, -0.0]).to(dtype)
+    x[3] = x[3].copysign(x[1])
+    assert x[3].signbit() and safe_ops.scatter_onehot(x, k=2, hard=True).tolist() == [1, 0, 0, 1, 0]
 
 
 def test_one_long_line_fills_the_gpu(state):
