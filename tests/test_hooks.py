@@ -122,7 +122,7 @@ def test_only_the_table_changes_torch():
 
 
 def test_docs_list_just_the_hooks_that_stay():
-    page = (ROOT / "docs" / "compatibility.md").read_text("utf-8")
-    section = page.partition("## What stays installed")[2].partition("\n## ")[0]
+    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    section = page.partition("### Hooks that stay")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| (.*?) \| (.*?) \|$", section, re.MULTILINE)[1:]
     assert rows == [(hook.target, hook.when) for hook in hooks.TABLE.values() if hook.stays]

@@ -69,21 +69,6 @@ at::Tensor normalise(std::vector<at::Tensor>& inputs, bool) {
                                            at::ones_like(mean), false, 0, 0));
 }
 
-// A replay by other ops rests on details of torch's, so it is checked on the first
-// calls of each kind. count is of those that agreed, and is negative once one has not.
-bool agrees(int& count, const at::Tensor& out, c10::function_ref<at::Tensor()> replay) {
-  if (count < 0 || count >= 3) return count > 0;
-  // A GPU's answer cannot be read during a graph capture.
-  if (out.numel() < 1024 || (!out.is_cpu() && find_writer().is_capturing)) return false;
-  const Unobserved unobserved;
-  try {
-    count = at::equal(replay(), out) ? count + 1 : -1;
-  } catch (const c10::Error&) {  // Out of memory, or the program forbids a wait.
-    return false;
-  }
-  return count > 0;
-}
-
 bool normalises_alike(std::vector<at::Tensor> inputs, const Stack& results) {
   const at::Tensor x = inputs[0];
   if (!x.is_cpu() || inputs.size() != 3 || inputs[1].itemsize() < 4 ||
@@ -183,7 +168,7 @@ void record_map(const Stack& stack, c10::function_ref<void()> run) {
 }
 
 void record_fused_norm(const Stack& stack, c10::function_ref<void()> run) {
-  const Stack given = torch::jit::last(stack, 12).vec();
+  const Stack given = torch::jit::last(stack, 13).vec();
   contents::record(with_second(given[0], given[10]), [&](bool wanted) {
     run();
     if (!wanted) return Made{};
@@ -197,6 +182,19 @@ void record_fused_norm(const Stack& stack, c10::function_ref<void()> run) {
 
 }  // namespace
 
+bool agrees(int& count, const at::Tensor& out, c10::function_ref<at::Tensor()> replay) {
+  if (count < 0 || count >= kAgreements) return count > 0;
+  // A GPU's answer cannot be read during a graph capture.
+  if (out.numel() < 1024 || (!out.is_cpu() && find_writer().is_capturing)) return false;
+  const Unobserved unobserved;
+  try {
+    count = at::equal(replay(), out) ? count + 1 : -1;
+  } catch (const c10::Error&) {  // Out of memory, or the program forbids a wait.
+    return false;
+  }
+  return count > 0;
+}
+
 std::shared_ptr<const CheapOp> CheapOp::find(const c10::OperatorHandle& op,
                                              const Replays& replays) {
   const std::string name = c10::toString(op.operator_name());
@@ -207,7 +205,7 @@ std::shared_ptr<const CheapOp> CheapOp::find(const c10::OperatorHandle& op,
   if (name == "aten::copy_") return made(Kind::kCast, op);
   if (name == "aten::native_dropout") return made(Kind::kDropout, op);
   if (name == "safe_ops::map_into") return made(Kind::kMap, op);
-  if (name.starts_with("safe_ops::fused_batch_norm")) return made(Kind::kFusedNorm, op);
+  if (name.starts_with("safe_ops::fused_norm")) return made(Kind::kFusedNorm, op);
   const auto found = replays.find(name);
   if (found == replays.end()) return nullptr;
   const std::string pure = found->second.substr(0, found->second.find('.'));

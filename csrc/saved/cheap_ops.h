@@ -10,6 +10,11 @@ namespace safe_ops::saved {
 // The name of each op that safe_ops/_saved/cheap_ops.py allows, and of its replay.
 using Replays = std::map<std::string, std::string>;
 
+// A replay by other ops rests on details of torch's, so it is checked on the first
+// calls of each kind. count is of those that agreed, and is negative once one has not.
+constexpr int kAgreements = 3;
+bool agrees(int& count, const at::Tensor& out, c10::function_ref<at::Tensor()> replay);
+
 class CheapOp {
  public:
   // Null if the op is not cheap.

@@ -84,9 +84,11 @@ void contents::stop() {
   for (c10::StorageImpl* storage : known.keys()) forget(storage);
 }
 
-bool contents::is_recording() {
-  return blocks && !is_in_op && c10::GradMode::is_enabled() &&
-         !Unobserved::is_active() && !listener::is_inside_an_op() &&
+bool contents::is_recording() { return is_in_block() && c10::GradMode::is_enabled(); }
+
+bool contents::is_in_block() {
+  return blocks && !is_in_op && !Unobserved::is_active() &&
+         !listener::is_inside_an_op() &&
          torch::autograd::get_current_graph_task_id() < 0;
 }
 

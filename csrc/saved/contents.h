@@ -70,6 +70,7 @@ namespace contents {
 
 void start();
 void stop();
+bool is_in_block();  // In the forward, with or without a gradient to record.
 bool is_recording();
 void record(at::TensorList inputs, c10::function_ref<Made(bool)> run);
 std::optional<c10::Stream> stream_of(const at::Tensor& t);

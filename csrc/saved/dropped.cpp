@@ -87,6 +87,13 @@ int64_t awaited(Contents& contents, int backward) {
   return backward < 0 ? 0 : contents.savers - contents.unpacked;
 }
 
+// Backward may run on another stream than the one that the memory was made on.
+void note_use(const at::Tensor& t) {
+  if (const auto stream = contents::stream_of(t))
+    c10::impl::VirtualGuardImpl(t.device().type())
+        .recordDataPtrOnStream(t.storage().data_ptr(), *stream);
+}
+
 class Rebuilder {
  public:
   c10::Storage rebuild(const std::shared_ptr<Contents>& contents) {
@@ -125,10 +132,7 @@ class Rebuilder {
         "inplace operation: recompute() was to rebuild a tensor from memory that has "
         "since been freed, or written outside PyTorch's ops. Run this without "
         "recompute().");
-    // Backward may run on another stream than the one that the memory was made on.
-    if (const auto stream = contents::stream_of(values))
-      c10::impl::VirtualGuardImpl(values.device().type())
-          .recordDataPtrOnStream(values.storage().data_ptr(), *stream);
+    note_use(values);
     alive_.emplace_back(std::move(held), values);
     return twin_of(storage_of(values));
   }
@@ -196,7 +200,7 @@ std::shared_ptr<Dropped> Dropped::make(const at::Tensor& t, bool is_held) {
       if (!contents->is_planned) contents->recipe.reset(), contents->depth = 0;
       return nullptr;
     }
-    if (contents->is_foreign || Region::of(t).bytes * 2 < contents->bytes)
+    if (contents->is_foreign || Region::of(t).bytes * 2 <= contents->bytes)
       return nullptr;
     plan = {{contents.get()}};
   }
@@ -214,25 +218,31 @@ std::shared_ptr<Dropped> Dropped::make(const at::Tensor& t, bool is_held) {
   return dropped;
 }
 
-void Dropped::keep_if_within(const std::vector<std::shared_ptr<Dropped>>& all,
-                             int64_t bytes) {
+void Dropped::keep_if_within(std::vector<std::shared_ptr<Dropped>> all, int64_t bytes) {
+  std::erase_if(all, [](const auto& dropped) { return dropped->sources_.empty(); });
   std::unordered_set<std::shared_ptr<Contents>> distinct;
   for (const auto& dropped : all)
     if (distinct.insert(dropped->contents_).second) bytes -= dropped->contents_->bytes;
   if (bytes < 0 || all.empty() || autograd::get_current_graph_task_id() >= 0) return;
   const Unobserved unobserved;
   std::unordered_map<Contents*, std::shared_ptr<Record>> kept;
+  std::unordered_set<Contents*> rebuilt;
   try {
     for (const auto& contents : distinct) {
       Rebuilder rebuilder;
       {
         const Lock lock;
-        if ((kept[contents.get()] = contents->held.lock())) continue;
+        // One that is still alive may be saved again, and would then be kept twice.
+        if (!contents->held.expired() || contents->storage()) {
+          kept[contents.get()] = record_of(*contents);
+          continue;
+        }
         rebuilder.count_readers(*contents);
       }
       const at::Tensor whole =
           Region(Span{0, contents->bytes}).view(rebuilder.rebuild(contents));
       if (contents->recipe->stream != contents::stream_of(whole)) return;
+      rebuilt.insert(contents.get());
       // No one else can reach this memory, so its record need not watch it.
       kept[contents.get()] =
           std::make_shared<Record>(whole, copies_of_sources(), Purpose::kSource);
@@ -245,6 +255,8 @@ void Dropped::keep_if_within(const std::vector<std::shared_ptr<Dropped>>& all,
   for (const auto& dropped : all) {
     dropped->contents_->held = kept[dropped->contents_.get()];
     dropped->sources_ = {kept[dropped->contents_.get()]};
+    if (rebuilt.contains(dropped->contents_.get()))
+      dropped->own_ = dropped->sources_[0]->live().storage();
   }
 }
 
@@ -254,6 +266,7 @@ Dropped::~Dropped() {
   contents_->unpacked -= unpacked_in_ >= 0 && unpacked_in_ == contents_->backward;
   if (contents_->savers <= contents_->unpacked) contents_->rebuilt = {};
   sources_.clear();
+  own_ = {};
   contents_.reset();
 }
 
@@ -267,14 +280,15 @@ at::Tensor Dropped::unpack() {
   const Unobserved unobserved;
   const int backward = autograd::get_current_graph_task_id();
   Rebuilder rebuilder;
+  c10::Storage memory;
   {
     const Lock lock;
     awaited(*contents_, backward);
     contents_->unpacked +=
         std::exchange(unpacked_in_, backward) != backward && backward >= 0;
-    rebuilder.count_readers(*contents_);
+    if (!(memory = own_)) rebuilder.count_readers(*contents_);
   }
-  c10::Storage memory = rebuilder.rebuild(contents_);
+  memory ? note_use(region_.view(memory)) : void(memory = rebuilder.rebuild(contents_));
   {
     const Lock lock;
     if (awaited(*contents_, backward) <= 0) contents_->rebuilt = {};
@@ -284,6 +298,13 @@ at::Tensor Dropped::unpack() {
   const bool is_read_only = node && is_generated(*node.get());
   if (Rebuilder::is_borrowed(memory) || (memory.use_count() > 1 && !is_read_only))
     memory = Region(Span{0, contents_->bytes}).view(memory).clone().storage();
+  // The sources go before the node makes its results, or the peak could be above
+  // stock's.
+  if (is_read_only && !autograd::get_current_graph_task_keep_graph()) {
+    const Lock lock;
+    own_ = memory;
+    sources_.clear();
+  }
   return region_.view(std::move(memory), 0, true);
 }
 
@@ -301,7 +322,13 @@ c10::Storage Dropped::give_up_source() {
       int64_t(memory.nbytes()) != contents_->bytes)
     return {};
   contents::forget(memory.unsafeGetStorageImpl());
-  return memory;
+  sources_.clear();
+  // Autograd would not add to a storage in place if Python had ever seen it.
+  c10::Storage fresh(c10::Storage::use_byte_size_t{}, memory.nbytes(),
+                     memory.set_data_ptr(c10::DataPtr(nullptr, memory.device())),
+                     memory.allocator(), true);
+  memory.set_nbytes(0);
+  return fresh;
 }
 
 at::Tensor Dropped::take(bool is_last) {

@@ -16,8 +16,7 @@ class Dropped {
   static std::shared_ptr<Dropped> hold(const at::Tensor& t);
   // Rebuilds these now and lets their sources go, if they take no more than these
   // bytes.
-  static void keep_if_within(const std::vector<std::shared_ptr<Dropped>>& all,
-                             int64_t bytes);
+  static void keep_if_within(std::vector<std::shared_ptr<Dropped>> all, int64_t bytes);
   ~Dropped();
 
   // This runs ops, and needs neither the lock nor the GIL.
@@ -44,6 +43,8 @@ class Dropped {
   const VersionCheck check_;
   Checksum checksum_;  // If it is its own source.
   bool may_be_overwritten_ = false;
+  // Its rebuilt values, once they are kept for good. Nothing writes them.
+  c10::Storage own_;
   std::vector<std::shared_ptr<Record>> sources_;
   int unpacked_in_ = -1;
 };

@@ -6,6 +6,8 @@
 #include "dropped.h"
 #include "listener.h"
 #include "lock.h"
+#include "python_object.h"
+#include "softmax.h"
 #include "watch.h"
 
 namespace safe_ops::saved {
@@ -31,26 +33,77 @@ struct Checked {
   VersionCheck check;
 };
 
+using CheckedObject = PythonObject<Checked>;
+using DroppedObject = PythonObject<std::shared_ptr<Dropped>>;
+
+// Each of these two gets a guard's hook, or None, as self.
+
+PyObject* drop(PyObject* inner, PyObject* tensor) {
+  HANDLE_TH_ERRORS
+  const at::Tensor& t = THPVariable_Unpack(tensor);
+  if (auto dropped = Dropped::attempt(t))
+    return DroppedObject::make(std::move(dropped));
+  return inner == Py_None ? CheckedObject::make(Checked(t))
+                          : PyObject_CallOneArg(inner, tensor);
+  END_HANDLE_TH_ERRORS
+}
+
+PyObject* bring_back(PyObject* inner, PyObject* packed) {
+  HANDLE_TH_ERRORS
+  PyObject* tensor = nullptr;
+  if (DroppedObject::holds(packed)) {
+    Dropped& dropped = *DroppedObject::of(packed);
+    if (inner == Py_None) dropped.check();  // Otherwise a guard sees to its readers.
+    at::Tensor t;
+    {
+      const py::gil_scoped_release no_gil;
+      t = dropped.unpack();
+    }
+    tensor = THPVariable_Wrap(std::move(t));
+  } else {
+    tensor = inner == Py_None ? THPVariable_Wrap(CheckedObject::of(packed).unpack())
+                              : PyObject_CallOneArg(inner, packed);
+  }
+  if (tensor && THPVariable_Check(tensor))
+    softmax::note_unpacked(THPVariable_Unpack(tensor));
+  return tensor;
+  END_HANDLE_TH_ERRORS
+}
+
 }  // namespace
 
 void bind_recompute(py::module_& module) {
   using Storages = std::vector<std::pair<int64_t, int64_t>>;
-  py::class_<Checked>(module, "Checked", py::module_local())
-      .def_property_readonly("storage", &Checked::storage)
-      .def("storages",
-           [](const Checked& kept) {
-             return Storages(
-                 kept.storage() != 0,
-                 {kept.storage(), kept.storage() ? kept.tensor.storage().nbytes() : 0});
-           })
-      .def("allow_overwrite",
-           [](Checked& kept) { kept = Checked(kept.unpack().detach().clone()); });
-  py::class_<Dropped, std::shared_ptr<Dropped>>(module, "Dropped", py::module_local())
-      .def("storages", &Dropped::storages)
-      .def("take", torch::wrap_pybind_function_no_gil(
-                       [](Dropped& held, bool is_last) { return held.take(is_last); }))
-      .def("allow_overwrite", &Dropped::allow_overwrite);
-  module.def("hold", Dropped::hold);
+  module.attr("Checked") = CheckedObject::define("safe_ops.Checked");
+  module.attr("Checked").attr("storage") =
+      py::module_::import("builtins")
+          .attr("property")(py::cpp_function(
+              [](py::handle self) { return CheckedObject::of(self).storage(); }));
+  CheckedObject::add_method("storages", [](py::handle self) {
+    const Checked& kept = CheckedObject::of(self);
+    return kept.storage() ? Storages{{kept.storage(), kept.tensor.storage().nbytes()}}
+                          : Storages();
+  });
+  CheckedObject::add_method("allow_overwrite", [](py::handle self) {
+    Checked& kept = CheckedObject::of(self);
+    kept = Checked(kept.unpack().detach().clone());
+  });
+  module.attr("Dropped") = DroppedObject::define("safe_ops.Dropped");
+  DroppedObject::add_method(
+      "storages", [](py::handle self) { return DroppedObject::of(self)->storages(); });
+  DroppedObject::add_method("allow_overwrite", [](py::handle self) {
+    DroppedObject::of(self)->allow_overwrite();
+  });
+  DroppedObject::add_method("take", [](py::handle self, bool is_last) {
+    Dropped& held = *DroppedObject::of(self);
+    const py::gil_scoped_release no_gil;
+    return held.take(is_last);
+  });
+  module.def("hold", [](const at::Tensor& t) -> py::object {
+    auto held = Dropped::hold(t);
+    if (!held) return py::none();
+    return py::reinterpret_steal<py::object>(DroppedObject::make(std::move(held)));
+  });
   module.def("learn_slices", [](py::handle whole, py::handle slice) {
     const c10::Storage part = torch::createStorage(slice.ptr());
     if (part.data_ptr().get_context() ==
@@ -58,27 +111,14 @@ void bind_recompute(py::module_& module) {
       slice_deleter = part.data_ptr().get_deleter();
   });
 
-  // inner is a guard's hook, or None.
-  module.def("drop", [](py::handle inner, py::handle object) -> py::object {
-    const at::Tensor& t = THPVariable_Unpack(object.ptr());
-    if (auto dropped = Dropped::attempt(t)) return py::cast(std::move(dropped));
-    return inner.is_none() ? py::cast(Checked(t)) : inner(object);
+  module.def("dropping_hooks", [](py::handle pack, py::handle unpack) {
+    static PyMethodDef methods[] = {{"drop", drop, METH_O},
+                                    {"bring_back", bring_back, METH_O}};
+    const auto bound = [](PyMethodDef* method, py::handle self) {
+      return py::reinterpret_steal<py::object>(PyCFunction_New(method, self.ptr()));
+    };
+    return std::pair(bound(methods, pack), bound(methods + 1, unpack));
   });
-  module.def(
-      "bring_back", torch::wrap_pybind_function([](py::handle inner,
-                                                   py::handle packed) -> py::object {
-        if (!py::isinstance<Dropped>(packed))
-          return inner.is_none() ? py::cast(packed.cast<const Checked&>().unpack())
-                                 : inner(packed);
-        Dropped& dropped = packed.cast<Dropped&>();
-        if (inner.is_none()) dropped.check();  // Otherwise a guard sees to its readers.
-        at::Tensor t;
-        {
-          const py::gil_scoped_release no_gil;
-          t = dropped.unpack();
-        }
-        return py::cast(std::move(t));
-      }));
   module.def("operator_names", [] {
     std::vector<std::string> names;
     for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames())
@@ -91,6 +131,7 @@ void bind_recompute(py::module_& module) {
     limits = {given[0], given[1], given[2], given[3], given[4]};
     listener::hear_cheap_ops(replays);
   });
+  module.def("hear_softmax", softmax::install);
   module.def("start_recording", contents::start);
   module.def("stop_recording", contents::stop);
   module.def("before_resize", [](py::handle object) {

@@ -187,9 +187,9 @@ void Watch::let_go_if_freed() {
   }
 }
 
-// Code that asks for a pointer often only reads. If all that is rebuilt from a source
-// is no larger than the source, keeping that as stock does is better than a copy beside
-// it.
+// Code that asks for a pointer often only reads. If what is rebuilt from a source is
+// not many times larger than the source, a copy beside it could take the peak above
+// stock's. So that is kept as stock keeps it.
 void Watch::keep_instead_of_copying(c10::StorageImpl* storage) {
   std::vector<std::shared_ptr<Dropped>> dependents;
   {
@@ -200,7 +200,7 @@ void Watch::keep_instead_of_copying(c10::StorageImpl* storage) {
       for (const auto& weak : record->dependents)
         if (auto dropped = weak.lock()) dependents.push_back(std::move(dropped));
   }
-  Dropped::keep_if_within(dependents, int64_t(storage->nbytes()));
+  Dropped::keep_if_within(dependents, 3 * int64_t(storage->nbytes()));
 }
 
 void Watch::before_escape(c10::StorageImpl* storage) {

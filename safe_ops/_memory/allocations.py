@@ -10,6 +10,7 @@ from torch.autograd.profiler import profile
 
 LAYER = "safe_ops.layer:"  # What a range of the profiler begins with if it is a layer's forward.
 LOSS, BACKWARD = "the loss", "backward's own tensors"
+LOG_PROBABILITIES = "log_softmax and logsumexp"
 
 
 def _profiled(work: Callable[[], object]) -> Any:
@@ -27,8 +28,10 @@ class _Change(NamedTuple):
     owner: str
 
 
-def _changes(events: list[Any], device: str, owner: str, of_loss: set[int]) -> Iterator[_Change]:
-    """Names only label the figures. of_loss gathers the sequence numbers of the loss's nodes."""
+def _changes(
+    events: list[Any], device: str, owner: str, of_loss: dict[int, str]
+) -> Iterator[_Change]:
+    """Names only label the figures. of_loss gathers the owners of the loss's nodes, by number."""
     for event in sorted(events, key=lambda event: event.start_time_ns):
         name, fields, inner = event.name, event.extra_fields, owner
         if name == "[memory]":
@@ -37,19 +40,21 @@ def _changes(events: list[Any], device: str, owner: str, of_loss: set[int]) -> I
             continue
         number = getattr(fields, "sequence_number", -1)
         if name.startswith("autograd::engine::evaluate_function"):
-            inner = LOSS if number in of_loss else BACKWARD
+            inner = of_loss.get(number, BACKWARD)
         elif name.startswith(LAYER):
             inner = name.removeprefix(LAYER)
         elif name.startswith("aten::") and ("_loss" in name or "cross_entropy" in name):
             inner = LOSS
-        if inner == LOSS and number >= 0:
-            of_loss.add(number)
+        elif name in ("aten::log_softmax", "aten::logsumexp") and owner != LOSS:
+            inner = LOG_PROBABILITIES
+        if inner in (LOSS, LOG_PROBABILITIES) and number >= 0:
+            of_loss[number] = inner
         yield from _changes(event.children, device, inner, of_loss)
 
 
 def _in_order(work: Callable[[], object], device: str) -> tuple[list[_Change], list[int]]:
     tree = _profiled(work).experimental_event_tree()
-    changes = sorted(_changes(tree, device, "", set()), key=lambda change: change.time)
+    changes = sorted(_changes(tree, device, "", {}), key=lambda change: change.time)
     return changes, list(itertools.accumulate((change.size for change in changes), initial=0))
 
 

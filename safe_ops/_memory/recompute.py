@@ -12,7 +12,7 @@ from .._saved.blocks import FunctionT, Scope
 from .._saved.engine import Engine, Recorder
 from .._torch import hooks
 from .._torch.probes import Trial
-from . import loss
+from . import losses
 
 
 def _replaces_allocator() -> bool:
@@ -23,9 +23,10 @@ def _replaces_allocator() -> bool:
 
 
 def _prepare(engine: Engine) -> list[tuple[list[hooks.Hook], Trial]]:
-    if _replaces_allocator() and (extension := backends.extension()):
+    extension = backends.extension()
+    if _replaces_allocator() and extension:
         hooks.CPU_ALLOCATOR.install(extension)
-    hooks.LOSS_OP.install(loss.cross_entropy)
+    losses.install(extension)
     needed = [
         hooks.SAVED_TENSOR_HOOKS,
         hooks.HOOK_STACK_FUNCTIONS,

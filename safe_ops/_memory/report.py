@@ -197,4 +197,5 @@ def memory_report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Memo
         )
     print(f"\n{_advice(report)}")
     summary.print_layout(channels_last, report.seconds[best])
+    summary.print_loss_edits(figures["stock"])
     return report

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 from torch import nn
 
+from .allocations import LOG_PROBABILITIES
 from .trial import Figures
 
 _MOST_ROWS = 8
+_LARGE_SHARE = 0.15  # Of the peak.
 _WORTH_A_CHANGE = 0.95  # Of the time. A smaller gain may be noise.
 
 
@@ -102,3 +104,14 @@ def print_layout(channels_last: float | None, as_it_is: float | None) -> None:
         print(". It changes the last digits:\n\n    model.to(memory_format=torch.channels_last)")
     else:
         print(", so keep the layout as it is.")
+
+
+def print_loss_edits(stock: Figures) -> None:
+    """No way can spare a tensor that the model's own code holds, as it holds these."""
+    if stock.at_peak[LOG_PROBABILITIES] > _LARGE_SHARE * (stock.peak or 0):
+        print(
+            "\nMuch of the peak is log-probabilities. If the loss picks one for each token, or "
+            "smooths labels, a 2d cross_entropy needs less under recompute(). So does F.kl_div, "
+            "in the place of a KL divergence that is written out. For example:\n\n"
+            '    -F.cross_entropy(logits.flatten(0, -2), ids.flatten(), reduction="none")'
+        )

@@ -31,6 +31,7 @@ _NAMED = frozenset(
         ("gelu", "hardswish", "hardsigmoid", "hardtanh", "leaky_relu", "glu", "_prelu_kernel"),
         ("cat", "roll", "flip", "constant_pad_nd", "_to_copy", "upsample_nearest2d"),
         (f"{kind}_pad{dims}d" for kind in ("reflection", "replication") for dims in "123"),
+        ("_weight_norm_interface", "renorm", "tril", "triu"),  # These make weights.
         ("activate", "norm_activation"),  # These are our own.
     )
     for name in names
@@ -46,7 +47,7 @@ def replay_of(op: str) -> Any:
     """The operator to run in the place of one such as ``"aten::add_.Tensor"``, or None."""
     space, _, name = op.partition("::")
     name, _, overload = name.partition(".")
-    if (space, name) == ("safe_ops", "fused_batch_norm"):  # This overload updates no statistics.
+    if (space, name) == ("safe_ops", "fused_norm"):  # This overload updates no statistics.
         return _operator(space, name, "")
     pure = name if name.endswith("__") else name.removesuffix("_")
     given, found = (_operator(space, each, overload) for each in (name, pure))

@@ -47,11 +47,8 @@ class _Recorder:
         self.hold = extension.hold
 
     def hooks_over(self, inner: Hooks | None) -> Hooks:
-        pack, unpack = inner or (None, None)
-        return (
-            functools.partial(self._extension.drop, pack),
-            functools.partial(self._extension.bring_back, unpack),
-        )
+        pack, unpack = self._extension.dropping_hooks(*(inner or (None, None)))
+        return pack, functools.partial(unpack)  # The stack sets an attribute on the second.
 
     def owns(self, packed: Any) -> bool:
         return type(packed) in (self._extension.Checked, self._extension.Dropped)
@@ -111,6 +108,7 @@ class NativeEngine:
         replays = {name: replay_of(name) for name in self._extension.operator_names()}
         names = {name: replay.name() for name, replay in replays.items() if replay}
         hooks.CHEAP_OP_LISTENER.install(self._extension, names, LIMITS)
+        hooks.SOFTMAX_OPS.install(self._extension)
         hooks.STORAGE_RESIZE.install(self._extension.before_resize)
         whole = torch.UntypedStorage(2, device="cpu")
         self._extension.learn_slices(whole, whole[:1])

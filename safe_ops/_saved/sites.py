@@ -6,18 +6,20 @@ import itertools
 import os
 import sys
 import sysconfig
+from collections.abc import Callable
 from traceback import FrameSummary, walk_tb
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple
 
 import torch
+import typing_extensions
 
 from .. import _torch as internals
 from .._autograd.graph import engine_call, frames
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_INNER_FOLDERS = _TORCH, _OURS
+_INNER_PATHS = _TORCH, _OURS, typing_extensions.__file__  # That wraps torch's deprecated functions.
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _OPTIMIZERS = _TORCH + "optim" + os.sep
 
@@ -50,6 +52,7 @@ Place = tuple[CodeType, int] | None
 _UNKNOWN = Site(None)
 _sites: dict[int, Site] = {}
 _numbers = itertools.count()
+write_listeners: set[Callable[[int], None]] = set()
 
 
 def hook_caller() -> CodeType | None:
@@ -65,7 +68,7 @@ def _owner_of(filename: str) -> _Owner:
     generated = filename.startswith(("<frozen", "<eval_with_key")) or "torchinductor" in filename
     if filename.startswith(_OPTIMIZERS):
         return _Owner.OPTIMIZER
-    if generated or filename.startswith(_INNER_FOLDERS):
+    if generated or filename.startswith(_INNER_PATHS):
         return _Owner.INNER
     if "-packages" in filename:
         return _Owner.LIBRARY
@@ -128,11 +131,19 @@ def site(number: int) -> Site:
     return _sites.get(number, _UNKNOWN)
 
 
+def of_write() -> int:
+    """The running line, for an engine that has heard of a write."""
+    number = here()
+    for listener in write_listeners:
+        listener(number)
+    return number
+
+
 @internals.never_compiled
 def locate_writer() -> Writer:
     runner = internals.compiled_graph_globals()
     return Writer(
-        here(),
+        of_write(),
         runner is not None and any(frame.f_globals is runner for frame in frames()),
         torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing(),
     )

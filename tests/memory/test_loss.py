@@ -54,7 +54,7 @@ def test_has_stocks_bits(extension, two_threads, dtype, reduction):
                 )
             return loss, *torch.autograd.grad(loss, x, torch.full_like(loss, 0.3))
 
-        both(program, DEVICE == "cpu" or not smoothing)
+        both(program, DEVICE == "cpu" or (not smoothing and weight is None))
 
 
 def test_ignored_rows_and_infinite_logits(extension):

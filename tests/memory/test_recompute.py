@@ -308,7 +308,7 @@ def test_steps_aside(extension, transform):
     assert_same(recompute(run)(x), run(x))
 
 
-def test_memory_is_flat_and_needs_no_garbage_collection(extension):
+def test_memory_is_flat_and_needs_no_garbage_collection(extension, no_collector):
     model, x = MODELS["batch_norm_relu6"][0](), torch.randn(2, 8, 12, 12)
     steps = 1000 if extension else 60
 
@@ -321,14 +321,10 @@ def test_memory_is_flat_and_needs_no_garbage_collection(extension):
     with recompute():
         work(4)
         gc.collect()
-        gc.disable()
-        try:
-            objects = len(gc.get_objects())
-            work(steps)
-            assert len(gc.get_objects()) - objects < 50
-            assert live_and_peak(lambda: work(3))[0] == 0
-        finally:
-            gc.enable()
+        objects = len(gc.get_objects())
+        work(steps)
+        assert len(gc.get_objects()) - objects < 50
+        assert live_and_peak(lambda: work(3))[0] == 0
 
 
 def test_long_chain_of_cheap_ops(extension):

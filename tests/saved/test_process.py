@@ -30,7 +30,7 @@ def overwritten():
         return "stock"
 
 
-@pytest.mark.parametrize("starts", itertools.permutations(range(3)), ids=str)
+@pytest.mark.parametrize("starts", list(itertools.permutations(range(3))), ids=str)
 def test_guards_and_foreign_hooks_end_in_any_order(extension, starts):
     push = torch._C._autograd._push_saved_tensors_default_hooks
     for stops in itertools.permutations(range(3)):

@@ -174,7 +174,8 @@ class RecordingMode(internals.DispatchMode):
 
     def _call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
         given, operands = list(args), list[Any]()
-        if op.name().endswith("_batch_norm") and given[5]:  # Never update its statistics twice.
+        has_statistics = op.name().endswith(("_batch_norm", "::fused_norm"))
+        if has_statistics and given[5]:  # Never update them twice.
             if given[1] is None and given[3] is not None and given[3].dtype != given[0].dtype:
                 return None  # They alone make it work in the wider type.
             given[3:5] = None, None

@@ -119,7 +119,7 @@ class WriteLog:
             result = op(*args, **kwargs)
         for (key, alias, version), old in zip(pending, before, strict=True):
             if link := self._tails.get(key):
-                culprit = Culprit(sites.here(), self._now(), True)
+                culprit = Culprit(sites.of_write(), self._now(), True)
                 changes = old is None or not records.are_identical(old, alias)
                 link.write, link.next = _Write(culprit, alias, version, changes), Link()
                 self._tails[key] = link.next

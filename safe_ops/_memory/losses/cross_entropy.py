@@ -5,47 +5,32 @@ independent, so stock's own kernels can run on a few rows at a time, and give th
 row's terms are then reduced in one call, in stock's order.
 """
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .. import _torch as internals
-from .._autograd.functions import OwnFunction
-from .._ops.routing import Route, is_recording, route
-from .._saved import stack
+from ... import _torch as internals
+from ..._autograd.functions import OwnFunction
+from ..._ops.routing import Route, route
+from .large import CPU_PIECE_BYTES, FEWEST_PIECES, Held, dropper_for
 
 _REDUCTIONS = "none", "mean", "sum"
-# On a CPU a chunk should stay in cache. On a GPU each costs several launches.
-FEWEST_BYTES = {"cpu": 2 << 20, "cuda": 32 << 20}
-_CPU_CHUNK_BYTES = 1 << 20
-_FEWEST_CHUNKS = 16
+_FEWEST_ROW_BYTES = 256  # What is kept for each row would outweigh a shorter one.
 
 
 def _chunks(logits: Tensor) -> list[slice]:
     """None has a single row, since stock would sum that in another order."""
     rows = len(logits)
     if logits.is_cpu:
-        step = min(_CPU_CHUNK_BYTES * rows // logits.nbytes, rows // _FEWEST_CHUNKS)
+        step = min(CPU_PIECE_BYTES * rows // logits.nbytes, rows // FEWEST_PIECES)
         step = max(step, 2, torch.get_num_threads())
     else:  # A row's alignment can decide which kernel runs.
-        step = (rows // _FEWEST_CHUNKS // 32 + 1) * 32
+        step = (rows // FEWEST_PIECES // 32 + 1) * 32
     starts = range(0, max(rows - 1, 1), step)
     return [slice(*ends) for ends in zip(starts, [*starts[1:], rows], strict=True)]
-
-
-class _Copy:
-    """Stands in where the engine cannot hold the logits themselves."""
-
-    __slots__ = ("_logits",)  # A guard need not look in here.
-
-    def __init__(self, logits: Tensor) -> None:
-        self._logits = logits.clone()
-
-    def take(self, is_last: bool) -> Tensor:
-        return self._logits if is_last else self._logits.clone()
 
 
 def _spread(like: Tensor, places: Tensor, weight: Tensor | None, grads: list[Any]) -> Tensor:
@@ -68,7 +53,7 @@ class ChunkedLogSoftmax(OwnFunction):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, places: Tensor, options: tuple[Any, ...]) -> Any:
-        hold, target, weight, smooths = options
+        dropper, target, weight, smooths = options
         picked = logits.new_empty(places.shape)
         total = logits.new_empty(len(logits)) if smooths else None
         for rows in _chunks(logits):
@@ -78,7 +63,7 @@ class ChunkedLogSoftmax(OwnFunction):
                 total[rows] = (chunk if weight is None else chunk * weight).sum(1)
         stand_in = logits.new_zeros(()).expand_as(logits)
         # Stock does not save the logits, so they may be overwritten. It does check the others.
-        ctx.logits = hold(logits) or _Copy(logits)
+        ctx.logits = Held(dropper, logits)
         ctx.save_for_backward(places, weight, stand_in, target)
         ctx.set_materialize_grads(False)
         return picked, total, stand_in
@@ -90,10 +75,7 @@ class ChunkedLogSoftmax(OwnFunction):
         given = [grad for grad in grads if grad is not None]
         if not given:
             return None, None, None
-        if ctx.logits is None:
-            raise RuntimeError("cross_entropy: a backward that failed has used up the logits.")
-        is_last = not internals.backward_keeps_graph()
-        logits, ctx.logits = ctx.logits.take(is_last), None if is_last else ctx.logits
+        logits = ctx.logits.take()
         if torch.is_grad_enabled() or route(*given) is not Route.EAGER:
             whole = logits.log_softmax(1) + stand_in
             grad = _spread(whole, places, weight, list(grads))
@@ -108,10 +90,11 @@ class ChunkedLogSoftmax(OwnFunction):
 
 
 def _takes(logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: float) -> bool:
-    tensors = [logits, target] if weight is None else [logits, target, weight]
-    if not is_recording(logits) or route(*tensors) is not Route.EAGER or logits.dim() != 2:
+    if logits.dim() != 2 or not (logits.is_contiguous() and logits.requires_grad):
         return False
-    if logits.nbytes < FEWEST_BYTES[logits.device.type] or len(_chunks(logits)) < 4:
+    # Holding a part of a tensor would hold all of it.
+    is_most = 8 * logits.nbytes >= 7 * logits.untyped_storage().nbytes()
+    if not is_most or logits.nbytes < _FEWEST_ROW_BYTES * len(logits) or len(_chunks(logits)) < 4:
         return False
     if target.dtype != torch.int64 or target.shape != logits.shape[:1]:
         return False
@@ -119,42 +102,55 @@ def _takes(logits: Tensor, target: Tensor, weight: Tensor | None, smoothing: flo
         weight.requires_grad or (weight.dtype, weight.shape) != (logits.dtype, logits.shape[1:])
     ):
         return False
-    # Autocast would treat the inner ops otherwise. A GPU's row sums depend on the number of rows.
-    is_cast = logits.itemsize == 2 and torch.is_autocast_enabled(logits.device.type)
-    is_alike = logits.is_contiguous() and all(t.device == logits.device for t in tensors)
-    return is_alike and not is_cast and 0 <= smoothing <= (1 if logits.is_cpu else 0)
+    if weight is not None and not (logits.is_cpu and _weighs_as_stock(logits.dtype)):
+        return False
+    # A GPU's row sums depend on the number of rows.
+    return 0 <= smoothing <= (1 if logits.is_cpu else 0)
 
 
 def _picked_loss(
     picked: Tensor, places: Tensor, ignored: Tensor, weight: Tensor | None, reduction: str
 ) -> Tensor:
-    """Stock's ``nll_loss``, on a table that has only the columns which it must tell apart."""
-    columns = torch.zeros_like(places)
-    if weight is not None:
-        classes, columns = places.unique(return_inverse=True)
-        picked = picked.new_zeros(len(places), len(classes)).scatter_(1, columns[:, None], picked)
-        weight = weight[classes]
-    return F.nll_loss(picked, columns.masked_fill(ignored, -1), weight, None, -1, None, reduction)
+    """Stock's ``nll_loss``, in stock's order, on a table of one column."""
+    columns = torch.zeros_like(places).masked_fill_(ignored, -1)
+    reduced = functools.partial(F.nll_loss, target=columns, ignore_index=-1)
+    if weight is None:
+        return reduced(picked, reduction=reduction)
+    weights = weight[places].masked_fill_(ignored, 0)[:, None]
+    if reduction != "mean":
+        return reduced(picked * weights, reduction=reduction)
+    return reduced(picked * weights, reduction="sum") / reduced(-weights, reduction="sum")
+
+
+@functools.cache
+def _weighs_as_stock(dtype: torch.dtype) -> bool:
+    """Stock's kernel may have been compiled to round a product and a sum only once."""
+    table = torch.arange(3000.0, device="cpu").sin().view(-1, 3).to(dtype)
+    places, weight = table.argmin(1), table[1].abs()
+    picked = table.gather(1, places[:, None])
+    return all(
+        _picked_loss(picked[:count], places[:count], places[:count] < 0, weight, "mean")
+        == F.nll_loss(table[:count], places[:count], weight)
+        for count in (*range(2, 20), len(table))
+    )
 
 
 def cross_entropy(
-    stock: Callable[[], Tensor],
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
     reduction: int = 1,
     ignore_index: int = -100,
     smoothing: float = 0.0,
-) -> Tensor:
-    """The kernel of ``aten::cross_entropy_loss``."""
-    dropper = stack.dropper() if internals.running_backward() < 0 else None
-    if dropper is None or not _takes(logits, target, weight, smoothing):
-        return stock()
+) -> Tensor | None:
+    dropper = dropper_for(logits, target, *([] if weight is None else [weight]))
+    if not (dropper and _takes(logits, target, weight, smoothing)):
+        return None
     ignored = target == ignore_index
     places, classes = target.masked_fill(ignored, 0), logits.size(1)
     if logits.is_cpu and ((places < 0) | (places >= classes)).any():
-        return stock()  # For its error. On a GPU, gather fails as stock's kernel does.
-    options = dropper.hold, target, weight, smoothing > 0
+        return None  # For stock's error. On a GPU, gather fails as its kernel does.
+    options = dropper, target, weight, smoothing > 0
     picked, total, _ = ChunkedLogSoftmax.apply(logits, places[:, None], options)
     loss = _picked_loss(picked, places, ignored, weight, _REDUCTIONS[reduction])
     if total is None:
