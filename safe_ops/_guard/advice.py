@@ -27,7 +27,12 @@ PROTECT = "Or run under safe_ops.protect()."
 TWO_LOSSES = (
     "Give each loss its own parameters with loss.backward(inputs=...), before any step, and with "
     "retain_graph=True in all but the last. Or run a second forward after the step, and give "
-    "the first loss a detach() of what it should not train."
+    "the first loss a detach() of what it should not train. If both losses are meant to train the "
+    "weight that changed, only that second forward will do."
+)
+SAME_WEIGHTS = (
+    "Both losses train the weights that the step has changed. Add the losses, and call backward() "
+    "once, before the step. Or, for a step after each, run a second forward after the first step."
 )
 WRITTEN_TOO_SOON = (
     "The weight changed before any backward had used this graph. Call backward() on each loss "
@@ -42,7 +47,21 @@ CARRIED = (
     "between the steps{where}. Later losses then no longer train what made it. If they should, "
     "compute it again in each step instead."
 )
-DROP_RETAIN_GRAPH = "Either way, drop retain_graph=True."
+CACHED_WEIGHT = (
+    "A block of parametrize.cached() has kept this weight, with the graph of a finished step. Move "
+    "that block inside the loop, around the forward of one step."
+)
+PRUNED = (
+    "Pruning rebuilds {name} in a forward pre-hook. That hook does not run, because the layer is "
+    "read and never called. Rebuild it before each forward, as in {name} = {name}_orig * "
+    "{name}_mask."
+)
+UNHOOKED = (
+    "A forward pre-hook rebuilds {name} from the layer's parameters. That hook does not run, "
+    "because the layer is read and never called. Use the form in torch.nn.utils.parametrizations, "
+    "which rebuilds it whenever it is read."
+)
+DROP_RETAIN_GRAPH = "In any case, drop retain_graph=True."
 SHARED_FORWARD = (
     "The earlier backward has freed what this loss shares with it. If both losses should train "
     "that part, pass retain_graph=True to the earlier one, or add the losses and call backward() "
@@ -69,6 +88,12 @@ NO_GRAD_VIEW = (
 LEAF = (
     "To update a weight, write inside `with torch.no_grad():`. To compute with it, write "
     "out of place (inplace=False, x = x + ...), which leaves the weight as it is."
+)
+LEAF_FROM_TRAINED = (
+    "The value that is written has a gradient. To train what made it, work out of place: write it "
+    "into a clone() of the weight, and compute with that clone in the weight's place. A write "
+    "inside `with torch.no_grad():` also runs, but then no gradient reaches that value, and its "
+    "training stops."
 )
 INFERENCE = (
     "Make it under torch.no_grad() instead of torch.inference_mode(), or clone() it outside "

@@ -8,15 +8,12 @@ import collections
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
-from .. import _torch as internals
 from .._saved.engine import Engine
 from .errors import InplaceError
-
-Value = TypeVar("Value")
 
 
 class Cure(NamedTuple):
@@ -33,41 +30,32 @@ class Cure(NamedTuple):
     make_error: Callable[[str], InplaceError]  # Given the problem.
 
 
-class ByStorage(Generic[Value]):
-    """A value for each storage, until it has been freed and the backward that saw it has ended."""
+class LiveCures:
+    """The latest cure of each storage, until that storage is freed.
+
+    Iterating over a ``WeakKeyDictionary`` would raise if another thread's backward added a cure.
+    """
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[Callable[[], Any], int, Value]] = {}
-        self._sweep_at = 4
+        self._entries: dict[int, tuple[Cure, object]] = {}
 
-    def get(self, storage: int) -> Value | None:
+    def get(self, storage: int) -> Cure | None:
         entry = self._entries.get(storage)
-        return entry[2] if entry and self._holds(entry) else None
+        return entry[0] if entry else None
 
-    def set(self, storage: int, memory: torch.UntypedStorage, value: Value) -> None:
-        if len(self._entries) >= self._sweep_at:
-            self._entries = {key: e for key, e in list(self._entries.items()) if self._holds(e)}
-            self._sweep_at = 2 * len(self._entries) + 4
-        self._entries[storage] = weakref.ref(memory), internals.running_backward(), value
+    def add(self, cure: Cure, memory: torch.UntypedStorage) -> None:
+        # The callback is given the reference, which pop() takes as its default.
+        forget = functools.partial(self._entries.pop, cure.storage)
+        self._entries[cure.storage] = cure, weakref.ref(memory, forget)
 
-    def of_live_storage(self, storage: int) -> Value | None:
-        """For a storage that may have taken the identity of one that has just been freed."""
-        entry = self._entries.get(storage)
-        return entry[2] if entry and entry[0]() is not None else None
-
-    def __iter__(self) -> Iterator[Value]:
-        return (value for memory, _, value in list(self._entries.values()) if memory() is not None)
-
-    @staticmethod
-    def _holds(entry: tuple[Callable[[], Any], int, Any]) -> bool:
-        return entry[0]() is not None or entry[1] == internals.running_backward()
+    def __iter__(self) -> Iterator[Cure]:
+        return (cure for cure, _ in self._entries.copy().values())
 
 
 class History:
     def __init__(self) -> None:
-        self.cures = ByStorage[Cure]()  # Those without which stock would have stopped.
-        # For observation.py. A read is when its earliest reader appeared, and when it last read.
-        self.reads = ByStorage[tuple[int, int]]()
+        self.cures = LiveCures()  # Those without which stock would have stopped.
+        # For observation.py.
         self.observed: weakref.WeakSet[Any] = weakref.WeakSet()
         self.holding_arrays: weakref.WeakSet[Any] = weakref.WeakSet()
         self.unobserved: collections.deque[tuple[int, int]] = collections.deque(maxlen=1 << 14)

@@ -18,10 +18,10 @@ from .._saved.blocks import FunctionT
 from .._saved.engine import Engine
 from .._torch import hooks
 from .._torch.probes import Trial
-from . import advice, errors, functions, needs, observation, protecting
+from . import active, advice, errors, functions, needs, observation, protecting
 from .cures import ctx_attributes
 from .errors import InplaceError, quote
-from .explain import calls, node_lines, shared_gradients, stock_errors
+from .explain import calls, node_lines, shared_gradients, stock_errors, writers
 from .explain.checkpoint_runs import CheckpointRun
 from .explain.faults import Faults
 from .explain.saved_tensors import SavedTensor
@@ -36,7 +36,14 @@ class _Thread(threading.local):
         self.runs: list[CheckpointRun] = []  # Those that are being recorded.
 
 
+def _note_write(site: int) -> None:
+    if isinstance(policy := active.policy(), _Diagnosis):
+        with internals.without_torch_function():
+            writers.note(policy.engine.now(), site)
+
+
 def _prepare(engine: Engine) -> list[tuple[list[hooks.Hook], Trial]]:
+    sites.write_listeners.add(_note_write)
     own = [hooks.FUNCTION_MODE, *engine.hooks_for_diagnose()]
     trial = needs.trial("diagnose", functools.partial(_Diagnosis, False), engine)
     return [*protecting.prepare(engine, cures=False), (own, trial)]

@@ -107,7 +107,7 @@ class Policy(abc.ABC):
         observation.check(self.engine, cure, memory)
         recomputation.check_earlier_backwards(self.engine, cure)
         if memory is not None:
-            history_of(self.engine).cures.set(cure.storage, memory, cure)
+            history_of(self.engine).cures.add(cure, memory)
 
     def on_overwrite(self, overwrite: Overwrite) -> None:
         # Nothing has saved the tensor, so the engine knows no more of the write than its op does.

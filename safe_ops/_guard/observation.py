@@ -27,7 +27,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch as internals
-from .._autograd import graph, readers
+from .._autograd import graph, read_times, readers
 from .._autograd.tensors import storage_of, tensors_in, version_or_zero
 from .._saved.engine import Engine
 from .._torch import hooks
@@ -121,13 +121,13 @@ class Observed:
         return observed
 
     def _on_read(self, tensor: Tensor) -> None:
-        history = history_of(self._engine)
-        cure = history.cures.of_live_storage(storage_of(tensor))
+        engine, storage = self._engine, storage_of(tensor)
+        cure = history_of(engine).cures.get(storage)
         if cure and self.tick < cure.written_until:
             raise cure.make_error(_READ)
-        earliest, _ = history.reads.of_live_storage(storage_of(tensor)) or (self.tick, 0)
-        when = min(earliest, self.tick), self._engine.now()
-        history.reads.set(storage_of(tensor), tensor.untyped_storage(), when)
+        times = read_times.kept_for(storage, tensor.untyped_storage())
+        earliest, _ = times.get(engine, (self.tick, 0))
+        times[engine] = min(earliest, self.tick), engine.now()
 
 
 def note_unobserved(engine: Engine) -> None:
@@ -150,7 +150,7 @@ def _came_between(cure: Cure, tick: int, next_node: int, oldest: Callable[[], fl
 def check(engine: Engine, cure: Cure, memory: torch.UntypedStorage | None) -> None:
     """Apply rules 2 to 4 to a cure without which stock would have stopped."""
     history = history_of(engine)
-    appeared, read = history.reads.get(cure.storage) or (0, 0)
+    appeared, read = read_times.of(cure.storage).get(engine, (0, 0))
     if appeared < cure.written_until and cure.written_from < read:
         raise cure.make_error(_READ)
     is_exported = memory is not None and not memory.resizable()

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils.checkpoint import (
     checkpoint,
     create_selective_checkpoint_contexts,
@@ -607,6 +609,149 @@ def rrelu_before_a_sum(net, x, cure):
     with _early_stop(cure):
         out = checkpoint(block, x, use_reentrant=False)
     out.square().sum().backward()
+
+
+@case("leaf", "a leaf Variable that requires grad", "into a clone() of the weight")
+def learned_row_written_into_a_table(net, x, cure):
+    table = net[2].weight.clone() if cure else net[2].weight
+    table[3] = net[0](x[0])  # culprit
+    F.embedding(torch.tensor([1, 3]), table).square().sum().backward()
+    assert net[0].weight.grad.any()
+
+
+@case("leaf", "a leaf Variable that requires grad", "into a clone() of the weight")
+def low_rank_update_added_to_a_weight(net, x, cure):
+    weight = net[2].weight.clone() if cure else net[2].weight
+    weight += net[0].weight[:, :1] @ net[0].weight[:1]  # culprit
+    F.linear(x, weight).square().sum().backward()
+    assert net[0].weight.grad.any()
+
+
+@case("carried_graph", FREED, "Move that block inside the loop", misfits=["detach"])
+def orthogonal_weight_cached_over_two_steps(net, x, cure):
+    parametrizations.orthogonal(net[2])
+    with contextlib.nullcontext() if cure else parametrize.cached():
+        for _ in range(2):
+            with parametrize.cached():
+                net(x).tanh().sum().backward()  # culprit
+
+
+@case("carried_graph", MODIFIED, "Move that block inside the loop", misfits=["detach"])
+def normalised_weight_cached_with_retain_graph(net, x, cure):
+    optimizer = torch.optim.SGD(parametrizations.weight_norm(net[0]).parameters(), 0.1)
+    with contextlib.nullcontext() if cure else parametrize.cached():
+        for _ in range(2):
+            with parametrize.cached():
+                (x @ net[0].weight.t()).tanh().sum().backward(retain_graph=not cure)  # culprit
+            optimizer.step()
+
+
+@case("carried_graph", FREED, "weight_orig * layer.weight_mask", misfits=["detach"])
+def pruned_layer_is_only_read(net, x, cure):
+    layer = prune.l1_unstructured(net[0], "weight", 0.3)  # culprit
+    for _ in range(2):
+        if cure:
+            layer.weight = layer.weight_orig * layer.weight_mask
+        (x @ layer.weight.t()).square().sum().backward()
+
+
+@case("carried_graph", FREED, "attention.out_proj.weight_orig", misfits=["detach"])
+def pruned_projection_of_attention(net, x, cure):
+    attention = nn.MultiheadAttention(4, 2).double()
+    prune.l1_unstructured(attention.out_proj, "weight", 0.3)  # culprit
+    for _ in range(2):
+        if cure:
+            attention.out_proj.weight = (
+                attention.out_proj.weight_orig * attention.out_proj.weight_mask
+            )
+        attention(net(x), x, x)[0].square().sum().backward()
+
+
+def _only_read(net, x):
+    for _ in range(2):
+        F.linear(x, net[0].weight).square().sum().backward()
+
+
+@case("carried_graph", FREED, "torch.nn.utils.parametrizations", misfits=["detach"])
+def old_weight_norm_is_only_read(net, x, cure):
+    (parametrizations.weight_norm if cure else WeightNorm.apply)(net[0], "weight", 0)  # culprit
+    _only_read(net, x)
+
+
+@case("carried_graph", FREED, "torch.nn.utils.parametrizations", misfits=["detach"])
+def old_spectral_norm_is_called_only_once(net, x, cure):
+    (parametrizations if cure else nn.utils).spectral_norm(net[0])(x)  # culprit
+    _only_read(net, x)
+
+
+@case("carried_graph", FREED, "views = [t.detach() for t in views]", misfits=["pose"])
+def result_stored_for_a_later_step(net, x, cure):
+    views = [x, x + 1]
+    for camera in (0, 1, 0):
+        views = [t.detach() for t in views] if cure else views
+        pose = views[camera].cos()
+        views[camera] = pose + net(x)  # culprit
+        views[camera].square().sum().backward()
+
+
+@case("parameter", MODIFIED, "run a second forward after the first step", misfits=["inputs="])
+def two_tasks_on_one_network(net, x, cure):
+    optimizer, task = torch.optim.SGD(net.parameters(), 0.1), net(x).sum()
+    net(2 * x).square().sum().backward()
+    optimizer.step()  # culprit
+    (net(x).sum() if cure else task).backward()
+
+
+@case("parameter", MODIFIED, "Add the losses", misfits=["inputs="])
+def two_heads_with_one_optimizer(net, x, cure):
+    head = nn.Linear(4, 1).double()
+    optimizer, hidden = torch.optim.SGD([*net.parameters(), *head.parameters()], 0.1), net(x)
+    first, second = hidden.square().sum(), head(hidden).sum()
+    (first + second if cure else first).backward(retain_graph=True)
+    optimizer.step()  # culprit
+    if not cure:
+        second.backward()
+
+
+@case("parameter", MODIFIED, "Add the losses", misfits=["inputs="])
+def trunk_in_two_optimizers(net, x, cure):
+    head = nn.Linear(4, 1).double()
+    optimizers = [
+        torch.optim.SGD([*net.parameters(), *own], 0.1) for own in ([], head.parameters())
+    ]
+    first, second = net(x).square().sum(), head(net(x)).sum()
+    (first + second if cure else first).backward()
+    optimizers[0].step()  # culprit
+    if not cure:
+        second.backward()
+
+
+def _windows(net, x, cure, window, advance):
+    position, outs = torch.tensor(1), []
+    for _ in range(2):
+        given = position.clone() if cure else position
+
+        def block(x, own=(given,)):
+            return net(window(x, own[0])).sin().sum()
+
+        outs.append(checkpoint(block, x, use_reentrant=False))
+        advance(position)
+    sum(outs).backward()
+
+
+@case("recomputation", "different metadata", "a clone() of that state as an argument")
+def index_read_with_item(net, x, cure):
+    _windows(net, x, cure, lambda x, at: x[: at.item()], lambda at: at.add_(1))  # culprit
+
+
+@case("recomputation", "different metadata", "a clone() of that state as an argument")
+def index_that_bounds_a_slice(net, x, cure):
+    _windows(net, x, cure, lambda x, at: x[:at], lambda at: at.add_(1))  # culprit
+
+
+@case("recomputation", None, "a clone() of that state as an argument")
+def index_that_changes_no_shape(net, x, cure):
+    _windows(net, x, cure, lambda x, at: x[int(at) % 3], lambda at: at.add_(1))  # culprit
 
 
 def _keeping_casts():

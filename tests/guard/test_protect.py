@@ -167,26 +167,42 @@ def test_copies_a_slice_not_its_storage():
 
 
 @pytest.mark.parametrize("backward", [False, True])
-def test_nothing_leaks(extension, backward):
+def test_nothing_leaks(extension, no_collector, backward):
     x, storages = torch.ones(4, requires_grad=True), []
     steps = 10_000 if extension else 1000
     with protect() as guard:
-        gc.collect()
-        gc.disable()
-        try:
-            for step in range(steps):
-                y = x.exp()
-                y += 1
-                if backward:
-                    y.sum().backward()
-                if step == 300:  # The plain engine's ring of recent records is full.
-                    storages.append(StorageWeakRef(y.untyped_storage()))
-                    objects = len(gc.get_objects())
-            assert len(gc.get_objects()) - objects < 100
-        finally:
-            gc.enable()
+        for step in range(steps):
+            y = x.exp()
+            y += 1
+            if backward:
+                y.sum().backward()
+            if step == 300:  # The plain engine's ring of recent records is full.
+                storages.append(StorageWeakRef(y.untyped_storage()))
+                objects = len(gc.get_objects())
+        assert len(gc.get_objects()) - objects < 100
     assert storages[0].expired()
     assert sum(copies.count for copies in guard.copies) == steps
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_nothing_is_remembered_of_freed_tensors(extension, no_collector, is_read):
+    x = torch.ones(4, requires_grad=True)
+
+    def step():
+        y, scale = x.exp(), safe_ops.relu(x)
+        y += 1
+        if is_read:
+            y.register_hook(lambda grad: grad * scale)
+        y.sum().backward()
+        return y, scale
+
+    with protect():
+        for _ in range(300):  # This fills the plain engine's ring of recent records.
+            step()
+        objects = len(gc.get_objects())
+        kept = [step() for _ in range(500)]
+        del kept
+        assert len(gc.get_objects()) - objects < 100
 
 
 def test_finished_guard_is_collected(extension):

@@ -6,10 +6,13 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
 from safe_ops import InplaceError, protect
+from safe_ops._autograd import read_times
+from safe_ops._autograd.tensors import storage_of
 
 from ..harness import STOCK_ERROR, assert_same
 from ..ops.test_readers import gradient, start
@@ -80,6 +83,54 @@ def test_refilled_buffer_is_refused_across_two_backwards(extension, order, is_ho
         with pytest.raises(InplaceError):
             step(refills=True)
         step(refills=False)  # That refill is no fault of a later step's.
+
+
+@pytest.mark.parametrize("when", ["same", "nested", "earlier"])
+@pytest.mark.parametrize("other_reads", [0, 500])
+@pytest.mark.parametrize(("op", "saved"), [("relu", "output"), ("leaky_relu", "input")])
+def test_read_counts_after_the_tensor_is_freed(extension, when, other_reads, op, saved):
+    """The read may be in any backward, and any number of others may follow it."""
+    constants, freed = [torch.zeros(()) for _ in range(other_reads)], []
+
+    def run(ops):
+        def read_and_free(_):
+            held[saved].sum()
+            held.clear()
+            with torch.enable_grad():
+                inner = start().sum()
+                inner.register_hook(lambda grad: grad + sum(constants))
+            inner.backward()
+            freed.append(memory.expired())
+
+        held = {"input": start() + 0}
+        held["output"] = getattr(ops, op)(held["input"])
+        memory, out = StorageWeakRef(held[saved].untyped_storage()), (held["output"] + 0).sum()
+        reader = out if when == "same" else start().sum()
+        reader.register_hook(read_and_free)
+        if when == "nested":
+            out.register_hook(lambda _: reader.backward())
+        held[saved] += 1
+        if when == "earlier":
+            reader.backward()
+        out.backward()
+
+    with pytest.raises(RuntimeError, match=STOCK_ERROR):
+        run(F)
+    with pytest.raises(InplaceError, match="would get the new values"), protect():
+        run(safe_ops)
+    assert freed == [False, True]
+
+
+def test_read_is_forgotten_with_the_last_watch(extension, no_collector):
+    """Another storage may then get that address, and must not be blamed for the read."""
+    with protect():
+        held = [safe_ops.relu(start())]
+        storage, out = storage_of(held[0]), (held[0] + 0).sum()
+        out.register_hook(lambda grad: grad * held.pop().sum())
+        out.backward()
+    assert not held and read_times.of(storage)
+    del out
+    assert not read_times.of(storage)
 
 
 class Reverse(torch.autograd.Function):

@@ -17,7 +17,7 @@ from ..._autograd.tensors import storage_of, tensors_in, version_or_zero
 from ..._saved import sites
 from ..._saved.engine import Engine
 from ..._torch import hooks
-from . import history, node_lines
+from . import history, node_lines, writers
 from .history import BACKWARDS
 
 _ACCESSORS = "__get__", "__set__"
@@ -42,6 +42,9 @@ class Notes:
 
     def get(self, tensor: Tensor, default: Any = None) -> Any:
         return self._known.get(_memory_of(tensor), default)
+
+    def values(self) -> list[Any]:
+        return list(self._known.values())
 
     def set(self, tensor: Tensor, value: Any) -> None:
         self._known[_memory_of(tensor)] = value
@@ -92,7 +95,7 @@ class Calls(internals.PassiveMode):
         if internals.in_tracing_mode() or internals.is_transforming():
             return func(*args, **kwargs)
         observer, inputs = self._observer, list(tensors_in((*args, *kwargs.values())))
-        began, result = observer.engine.now(), None
+        began, result, has_failed = observer.engine.now(), None, False
         with internals.without_torch_function():
             versions, made = list(map(version_or_zero, inputs)), history.note_inputs(inputs, began)
             if func is Tensor.register_hook and len(args) == 2:
@@ -111,9 +114,11 @@ class Calls(internals.PassiveMode):
                 writes.set(tensor, Event(sites.here(), began, is_partial))
             return Call(func, (*args, *kwargs.values()), inputs, written, result, kwargs)
 
+        outer, writers.running.func = getattr(writers.running, "func", None), func
         try:
             result = func(*args, **kwargs)
         except Exception as error:
+            has_failed = True
             with internals.without_torch_function():
                 observer.on_interruption(ended())
                 is_stocks = isinstance(error, RuntimeError)
@@ -122,8 +127,9 @@ class Calls(internals.PassiveMode):
                 raise
             raise explained from error
         finally:
+            writers.running.func = outer
             if func in BACKWARDS and internals.running_backward() < 0:
-                history.note_backward(func, kwargs, began, result)
+                history.note_backward(func, kwargs, began, result, has_failed)
         with internals.without_torch_function():
             node_lines.note(observer.engine.now)
             call = ended()

@@ -39,6 +39,11 @@ def find(
     """
     if boundary is None:
         return None
+    # A stale weight that a new forward has read may be the only one that it has.
+    stale = {number for number, use in history.uses.items() if use.cure}
+    for node in walk(roots, set()) if stale else ():
+        if internals.sequence_number(node) in stale and any(map(is_at_fault, walk([node], set()))):
+            return node
     fresh = [internals.sequence_number(n) for n in walk(roots, set(), boundary) if is_forward(n)]
     if not fresh:
         return None
@@ -67,11 +72,19 @@ def over_a_step(storage: int, boundary: int | None, entries: Sequence[Entry] = (
 def account(node: Any, entries: Sequence[Entry], is_retained: bool) -> tuple[int, list[str], str]:
     """The site that made a carried tensor, the facts about it, and its cure."""
     number = internals.sequence_number(node)
-    made = node_lines.site_of(node_lines.entry_of(entries, number))
-    name, used = history.uses.get(number, history.Use(None, -1))
+    use = history.uses.get(number, history.Use(number))
+    made = node_lines.site_of(node_lines.entry_of(entries, use.node))
+    name = use.variable
     where = f", as in {name.detaching()}" if name else ""
-    if used >= 0:
-        where += f"{',' * bool(name)} before the next one reads it at {place(sites.site(used))}"
+    if use.in_the_loop:
+        where += f" (in the loop, {use.in_the_loop.detaching()})"
+    if use.site >= 0:  # Without a name, that line is no place for a detach().
+        reading = (
+            "before the next one first reads it"
+            if name
+            else "wherever it is kept. The next one first reads it"
+        )
+        where += f", {reading} at {place(sites.site(use.site))}"
     cure = advice.CARRIED.format(tensor=f"`{name}`" if name else "That tensor", where=where)
     facts = quote("Carried over from an earlier step by the tensor made at", made)
-    return made, facts, advice.joined(cure, is_retained and advice.DROP_RETAIN_GRAPH)
+    return made, facts, advice.joined(use.cure or cure, is_retained and advice.DROP_RETAIN_GRAPH)

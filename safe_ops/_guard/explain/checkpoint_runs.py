@@ -34,6 +34,11 @@ _UNFILLED = (
 # These update their running statistics in each run, and do not read them back.
 _NORMS = F.batch_norm, F.instance_norm, torch.batch_norm, torch.instance_norm
 _RRELUS = F.rrelu, torch.rrelu  # In place it saves its result, and so is stopped only after.
+# These hand a tensor's values to Python, where we cannot follow them.
+_READS = frozenset(
+    getattr(Tensor, name)
+    for name in ("item", "tolist", "numpy", "__bool__", "__float__", "__index__", "__int__")
+)
 _unfilled = calls.Notes()
 
 
@@ -69,6 +74,12 @@ def _caller() -> tuple[Any, int]:
     while frame.f_back and frame.f_code.co_name in ("__torch_function__", "handle_torch_function"):
         frame = frame.f_back
     return frame.f_code, frame.f_lineno
+
+
+def _bounds(call: calls.Call) -> list[Tensor]:
+    """The tensors in a call's slices, as in ``x[:end]``."""
+    indices = [i for a in call.arguments for i in (a if type(a) is tuple else (a,))]
+    return list(tensors_in([(i.start, i.stop, i.step) for i in indices if type(i) is slice]))
 
 
 def _is_comparable(tensor: Tensor) -> bool:
@@ -111,9 +122,9 @@ class CheckpointRun:
             map(torch.is_autocast_enabled, ("cpu", "cuda"))
         )
         self.undrawn = -1  # The site of an RReLU that was stopped before it drew its noise.
-        self.writes = (
-            calls.Notes()
-        )  # A first run's own. For a second, those that a result comes from.
+        # A first run's own. For a second, those that a result comes from.
+        self.writes = calls.Notes()
+        self.read = Write()  # The first to a tensor whose values Python has then had.
 
     def _written(self, inputs: list[Tensor]) -> Write:
         for tensor in inputs if self.first else ():
@@ -158,7 +169,13 @@ class CheckpointRun:
         ):
             self.undrawn = sites.here()
 
+    def _note_read(self, call: calls.Call) -> None:
+        if self.first and self.read.site < 0:
+            self.read = self._written(call.inputs if call.func in _READS else _bounds(call))
+            self.first.read = self.read
+
     def add(self, call: calls.Call) -> None:
+        self._note_read(call)
         results, written = list(tensors_in(call.result)), self._written(call.inputs)
         for tensor in call.written if not self.first else results if written.site >= 0 else ():
             self.writes.set(tensor, written if self.first else Write(sites.here(), True))
@@ -205,7 +222,8 @@ class CheckpointRun:
         """Of this first run. The cause is stock's own error, if it has noticed."""
         facts, cure, site = list[str](), advice.UNKNOWN_STATE, self.site
         if found:
-            (step, is_by_shape), written = found, found[0].written
+            step, is_by_shape = found
+            written = step.written if step.written.site >= 0 else self.read
             if written.site >= 0:
                 facts, site = quote("What it reads was overwritten at", written.site), written.site
                 cure = advice.OWN_STATE if written.is_own else advice.WRITTEN_STATE
@@ -221,6 +239,9 @@ class CheckpointRun:
                 advice.EARLY_STOP,
                 again.undrawn,
             )
+        elif self.read.site >= 0:
+            facts, site = quote("What it reads was overwritten at", self.read.site), self.read.site
+            cure = advice.OWN_STATE if self.read.is_own else advice.WRITTEN_STATE
         elif self.caches_casts:
             cure = advice.joined(advice.AUTOCAST_CACHE, "Otherwise:", cure)
         facts += quote("The checkpoint was called at", self.site)

@@ -15,7 +15,7 @@ from ..._saved.engine import WriteLog
 from ..._saved.records import Culprit, Record
 from .. import advice, errors
 from ..errors import InplaceError, quote
-from . import calls, carried, history, node_lines
+from . import calls, carried, history, node_lines, two_losses, writers
 from .names import Callers
 
 _ACTIVATIONS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh")
@@ -88,11 +88,9 @@ class SavedTensor:
             is_retained = any(backward.retains_graph for backward in earlier)
             return "carried_graph", *carried.account(node, entries, is_retained)[1:]
         if node is None and earlier and earlier[0].tick < written:
-            return (
-                "parameter",
-                quote("Another loss had its backward at", earlier[0].site)[:1],
-                advice.TWO_LOSSES,
-            )
+            roots = internals.backward_arguments(call)[0] if (call := engine_call()) else []
+            cure = two_losses.cure(roots, earlier[0].tick) if roots else advice.TWO_LOSSES
+            return "parameter", quote("Another loss had its backward at", earlier[0].site)[:1], cure
         return "parameter", [], advice.WRITTEN_TOO_SOON
 
     def _cure(self, kind: str, is_recomputed: bool) -> str:
@@ -129,6 +127,8 @@ class SavedTensor:
         written_at = site if culprit.is_declared or not is_unseen else None
         if written_at:
             facts = quote("Overwritten at", culprit.site)
+            if by := writers.of(culprit):
+                facts.append(f"  Written by {by}")
         elif site:
             facts = quote("Overwritten outside PyTorch, through memory handed out at", culprit.site)
         else:

@@ -10,7 +10,7 @@ from ..._autograd.graph import walk
 from ..._saved import sites
 from .. import advice
 from ..errors import quote
-from . import calls, carried, history, node_lines
+from . import calls, carried, history, node_lines, two_losses
 
 
 class Account(NamedTuple):
@@ -56,10 +56,11 @@ def explain(site: int, losses: list[Tensor]) -> Account:
             if node := carried.find(roots, entries, boundary, is_forward, slots.was_freed):
                 made, about, cure = carried.account(node, entries, is_retained=False)
                 return Account([*about, *facts], cure, made)
+    cure = two_losses.cure(roots, earlier[0].tick) if is_stale else advice.SHARED_FORWARD
     made = node_lines.site_of(node_lines.entry_of(entries, internals.sequence_number(roots[0])))
     facts = [
         *quote("The loss was made at", made),
         *quote("Freed by the backward at", earlier[0].site),
         *facts,
     ]
-    return Account(facts, advice.TWO_LOSSES if is_stale else advice.SHARED_FORWARD, -1)
+    return Account(facts, cure, -1)

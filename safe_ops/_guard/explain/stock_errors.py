@@ -1,7 +1,9 @@
 """Explains the errors that stock raises itself. Its words tell which one it is."""
 
+import linecache
 import re
 from collections.abc import Sequence
+from traceback import walk_tb
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +12,7 @@ from ... import _torch as internals
 from ..._saved import sites
 from .. import advice, errors
 from ..errors import InplaceError, quote
-from . import calls, second_backward
+from . import calls, second_backward, variables
 from .names import Callers
 
 _KINDS = {
@@ -81,10 +83,12 @@ def explain(
         facts, cure, at_fault = second_backward.explain(site, inputs if is_backward else [])
         return build(words, kind, facts, cure, at_fault, also=[site])
     if kind == "inference_tensor":
-        return _inference(words, site, inputs)
+        return _inference(words, site, inputs or _named_where_raised(error))
     if kind == "leaf":
         leaf = next((t for t in inputs if t.requires_grad and internals.base_of(t).is_leaf), None)
-        return build(words, kind, quote("Written at", site), advice.LEAF, site, tensor=leaf)
+        is_trained = any(t.requires_grad and t is not leaf for t in inputs)
+        cure = advice.LEAF_FROM_TRAINED if is_trained else advice.LEAF
+        return build(words, kind, quote("Written at", site), cure, site, tensor=leaf)
     if kind == "forbidden_view":
         return _view(str(error), words, site, inputs)
     if is_backward and _OVERLAP in str(error):
@@ -130,9 +134,28 @@ def _view(message: str, words: str, site: int, inputs: list[Tensor]) -> InplaceE
     return build(words, kind, facts, cure, written, also=[site], tensor=view)
 
 
+def _named_where_raised(error: BaseException) -> list[Tensor]:
+    """The tensors that the failing line names. It may have run on a thread that we did not see."""
+    places = [place for place in walk_tb(error.__traceback__) if sites.is_outside_torch(place[0])]
+    for frame, line in places[-1:]:
+        words = re.findall(r"\w+", linecache.getline(frame.f_code.co_filename, line))
+        named = variables.reachable(
+            [p for p in variables.names_in(frame) if p[0] in words], variables.FAR
+        )
+        return [
+            value
+            for variable, value in named
+            if issubclass(type(value), Tensor)
+            and set(re.findall(r"\.(\w+)", variable.name)) <= set(words)
+        ]
+    return []
+
+
 def _inference(words: str, site: int, inputs: list[Tensor]) -> InplaceError:
     tensor = next((t for t in inputs if t.is_inference()), None)
-    made = -1 if tensor is None else calls.made_in_inference.get(tensor, -1)
+    alive = set(calls.made_in_inference.values())
+    only = alive.pop() if len(alive) == 1 else -1
+    made = only if tensor is None else calls.made_in_inference.get(tensor, -1)
     facts = [*quote("Made in inference mode at", made), *quote("Used in training at", site)]
     return build(
         words, "inference_tensor", facts, advice.INFERENCE, made, also=[site], tensor=tensor

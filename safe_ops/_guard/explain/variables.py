@@ -1,61 +1,189 @@
-"""Finds what the user's code calls an object."""
+"""Finds what the user's code calls an object. It runs none of that code."""
 
 import collections
-from collections.abc import Iterator
+import contextlib
+import functools
+import itertools
+import types
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ... import _torch as internals
 from ..._autograd.graph import frames
 from ..._saved import sites
 
-_MOST_ITEMS = 64
+_MOST_ITEMS = 1024  # Of one container, from its end.
+FAR, NEAR = 20_000, 500  # How many values a search looks at, nearest first.
+_PLAIN = frozenset({int, float, bool, str, type(None)})
+_OF_ANY_MODULE = frozenset(vars(nn.Module()))
+_SEQUENCES = list, tuple, collections.deque
+_NOT_HOLDERS = Tensor, type, types.ModuleType, types.FunctionType, types.MethodType
 
 
 class Variable(NamedTuple):
+    """An expression, such as ``model.memory.states[0]``."""
+
     name: str
-    sequence: type | None = None  # The variable's type, if the object is one of its items.
-    place: int = 0
+    parent: "Variable | None" = None
+    sequence: type | None = None  # The parent's type, if that is a list or tuple of tensors alone.
+    is_attribute: bool = False  # Whether the way to it goes through one.
 
     def __str__(self) -> str:
-        return f"{self.name}[{self.place}]" if self.sequence else self.name
+        return self.name
 
     def detaching(self) -> str:
         """A statement that detaches it. The items beside it are most likely state as well."""
-        items = f"t.detach() for t in {self.name}"
-        if self.sequence in (list, tuple):
-            return f"{self.name} = " + (
-                f"[{items}]" if self.sequence is list else f"tuple({items})"
-            )
-        return f"{self} = {self}.detach()"
+        if self.sequence is None:
+            return f"{self} = {self}.detach()"
+        items = f"t.detach() for t in {self.parent}"
+        return f"{self.parent} = " + (f"[{items}]" if self.sequence is list else f"tuple({items})")
 
 
-def _within(name: str, value: Any) -> Iterator[tuple[Variable, Any]]:
-    """The value and its parts. This runs none of the user's code."""
-    kind = type(value)
-    if name != "self":
-        yield Variable(name), value
-    if kind in (list, tuple, collections.deque) and len(value) <= _MOST_ITEMS:
-        yield from ((Variable(name, kind, place), item) for place, item in enumerate(value))
-    elif kind is dict and len(value) <= _MOST_ITEMS:
-        keys = (key for key in value if type(key) in (str, int))
-        yield from ((Variable(f"{name}[{key!r}]"), value[key]) for key in keys)
-    elif name == "self" and kind.__dictoffset__:
-        attributes = {key: item for key, item in vars(value).items() if not key.startswith("_")}
-        if issubclass(kind, nn.Module) and "training" in attributes:
-            attributes |= internals.state_tables(value)[1]
-        for key, item in attributes.items():
-            yield from _within(f"self.{key}", item)
+@functools.lru_cache(maxsize=1024)
+def _fields_of(kind: Any) -> list[Any]:
+    """Python's own descriptors of an object's ``__dict__`` and slots."""
+    built_in = types.GetSetDescriptorType, types.MemberDescriptorType
+    return [
+        field
+        for base in kind.__mro__
+        for name, field in vars(base).items()
+        if isinstance(field, built_in)
+        and (name == "__dict__" or ("__slots__" in vars(base) and name != "__weakref__"))
+    ]
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    kind: Any = type(value)
+    if issubclass(kind, _NOT_HOLDERS):
+        return {}
+    found: dict[str, Any] = {}
+    for field in _fields_of(kind):
+        with contextlib.suppress(AttributeError):  # A slot may be empty.
+            held = field.__get__(value)
+            found |= held if field.__name__ == "__dict__" else {field.__name__: held}
+    if issubclass(kind, nn.Module) and "training" in found:
+        found = {name: item for name, item in found.items() if name not in _OF_ANY_MODULE}
+        found |= internals.state_tables(value)[1] | internals.children_table(value)
+    return found
+
+
+def _last_items(sequence: Any) -> tuple[int, list[Any]]:
+    """The place of the first of them, and the items."""
+    base: Any = next(base for base in _SEQUENCES if issubclass(type(sequence), base))
+    if base is collections.deque:
+        items = list(itertools.islice(base.__reversed__(sequence), _MOST_ITEMS))[::-1]
+    else:
+        items = list(base.__getitem__(sequence, slice(-_MOST_ITEMS, None)))
+    return base.__len__(sequence) - len(items), items
+
+
+def _not_plain(pairs: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    return [(key, item) for key, item in pairs if type(item) not in _PLAIN]
+
+
+def _parts(variable: Variable, value: Any) -> Iterator[tuple[Variable, Any]]:
+    """Those that could hold a tensor."""
+    kind, within = type(value), variable.is_attribute
+    if issubclass(kind, _SEQUENCES):
+        first, items = _last_items(value)
+        is_state = kind in (list, tuple) and all(issubclass(type(t), Tensor) for t in items)
+        for place, item in _not_plain(enumerate(items, first)):
+            name = f"{variable.name}[{place}]"
+            yield Variable(name, variable, kind if is_state else None, within), item
+    elif issubclass(kind, dict):
+        last = list(itertools.islice(reversed(dict.items(value)), _MOST_ITEMS))
+        for key, item in _not_plain(last):
+            if type(key) in (str, int):
+                yield Variable(f"{variable.name}[{key!r}]", variable, None, within), item
+    else:
+        for key, item in _not_plain(_attributes(value).items()):
+            step = f"[{key}]" if str(key).isdigit() else f".{key}"
+            yield Variable(variable.name + step, variable, None, True), item
+
+
+def reachable(named: Iterable[tuple[str, Any]], most: int) -> Iterator[tuple[Variable, Any]]:
+    """These values, and then their items and attributes, to any depth."""
+    waiting = collections.deque((Variable(name), value) for name, value in named)
+    seen: dict[int, Any] = {}
+    for count in range(most + len(waiting)):
+        if not waiting:
+            return
+        variable, value = waiting.popleft()
+        yield variable, value
+        if id(value) not in seen and count + len(waiting) < most:
+            seen[id(value)] = value
+            waiting += _parts(variable, value)
+
+
+def names_in(frame: types.FrameType) -> list[tuple[str, Any]]:
+    """Notebooks keep earlier results under names such as ``_`` and ``Out``."""
+    names = {**(frame.f_globals if sites.is_users(frame) else {}), **frame.f_locals}
+    return [
+        (n, value)
+        for n, value in names.items()
+        if n.strip("_")[:1].isalpha() and n != "Out" and n[:2] != "__"
+    ]
+
+
+def _stack(lasting: Container[types.CodeType] = ()) -> list[types.FrameType]:
+    """The user's frames come first, and the outermost of them before the others.
+
+    A library that only launches the user's script or loop, as IPython and pytest do, is left out.
+    So are our own frames, which would form a cycle with the list and keep their callers' tensors.
+    """
+    found, is_launcher = [], False
+    for frame in filter(sites.is_outside_torch, frames()):
+        if sites.is_users(frame):
+            is_launcher |= frame.f_code in lasting or frame.f_code.co_name == "<module>"
+        if sites.is_users(frame) or not is_launcher:
+            found.append(frame)
+    return sorted(found, key=sites.is_users)[::-1]
+
+
+def in_reach(most: int) -> Iterator[tuple[Variable, Any]]:
+    return reachable((pair for frame in _stack() for pair in names_in(frame)), most)
 
 
 def variable_of(wanted: object) -> Variable | None:
-    """An attribute lives longest, so that comes first, and then the user's outermost variable."""
-    found: dict[tuple[bool, bool, bool], Variable] = {}
-    for frame in filter(sites.is_outside_torch, frames()):
-        is_users = sites.is_users(frame)
-        for name, value in {**(frame.f_globals if is_users else {}), **frame.f_locals}.items():
-            for variable, item in _within(name, value) if name[:1].isalpha() else ():
-                if item is wanted:
-                    found[name == "self", is_users, "[" not in str(variable)] = variable
-    return found[max(found)] if found else None
+    """Its shortest name."""
+    return next((v for v, item in in_reach(NEAR) if item is wanted and v.name != "self"), None)
+
+
+class Holder(NamedTuple):
+    """What keeps a tensor from one step to the next."""
+
+    variable: Variable
+    in_the_loop: Variable | None  # The same for the code that calls backward, if that differs.
+    owner: Any  # The object whose attribute it is, if any.
+
+
+def holder_of(wanted: Tensor, lasting: Container[types.CodeType], most: int) -> Holder | None:
+    """lasting has the functions that were running at the last backward.
+
+    A local of any other, such as a ``forward``, may be set many times in a step. Detaching that
+    would cut the gradient within the step, so it is never named.
+    """
+    stack, found, owner = _stack(lasting), list[Variable](), None
+    own = [pair for frame in reversed(stack) for pair in names_in(frame) if pair[0] == "self"]
+    outer = [
+        (name, value)
+        for frame in stack
+        for name, value in names_in(frame)
+        if frame.f_code in lasting or frame.f_globals.get(name) is value
+    ]
+    for roots in (own, outer):
+        values, hits = {}, []
+        for variable, value in reachable(roots, most):
+            values[id(variable)] = variable, value
+            hits += [variable] * (value is wanted)
+            if value is wanted and variable.is_attribute:
+                owner = values[id(variable.parent)][1]
+                break
+        # A variable that only has the value of an item is set again from that.
+        found += [max(hits, key=lambda v: (v.is_attribute, v.parent is not None))] if hits else []
+    if not found:
+        return None
+    is_other = found[-1].is_attribute and found[-1].name != found[0].name
+    return Holder(found[0], found[-1] if is_other else None, owner)

@@ -1,0 +1,32 @@
+"""Which op and which layer made each recent write, where one line calls a whole model."""
+
+import collections
+import threading
+from typing import Any, NamedTuple
+
+from ..._saved.records import Culprit
+from .names import Callers
+
+
+class _Write(NamedTuple):
+    tick: int
+    site: int
+    by: str
+
+
+_writes: collections.deque[_Write] = collections.deque(maxlen=4096)
+running = threading.local()  # Its func is the function of torch's that is being called.
+
+
+def note(tick: int, site: int) -> None:
+    """Call this just before a write."""
+    func: Any = getattr(running, "func", None)
+    layer = Callers().names(None).layer
+    op = getattr(func, "__name__", "an in-place op")
+    _writes.append(_Write(tick, site, layer and f"{op} in {layer}"))
+
+
+def of(culprit: Culprit) -> str:
+    """Empty if the write was made outside any layer."""
+    last = next((write for write in reversed(_writes) if write.tick <= culprit.tick), None)
+    return last.by if last and last.site == culprit.site else ""
