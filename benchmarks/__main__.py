@@ -11,7 +11,31 @@ from safe_ops import __version__
 from safe_ops._bench.command import heading, setting
 from safe_ops._bench.timing import warm_the_heap
 
-PARTS = ("ops", "fuse", "steps", "guard", "growth", "memory", "recompute", "resident")
+PARTS = (
+    "ops",
+    "fuse",
+    "sizes",
+    "steps",
+    "guard",
+    "growth",
+    "memory",
+    "recompute",
+    "resident",
+    "no-extension",
+    "start-up",
+)
+# The models of the README's picture.
+_SHOWN = {
+    "fuse()": {
+        "mobilenet_v2, channels-first": "MobileNetV2",
+        "efficientnet_b0, channels-first": "EfficientNet-B0",
+        "densenet121, channels-first": "DenseNet-121",
+        "U-Net, channels-first": "diffusion U-Net",
+    },
+    "recompute()": {
+        name: name for name in ("ResNet-50", "ViT-B", "SmolLM2-135M with LoRA", "SmolLM2-135M, DPO")
+    },
+}
 
 
 def _part(name: str) -> Any:
@@ -24,8 +48,8 @@ def main() -> None:
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; all by default"
     )
-    parser.add_argument("--device", default="cpu", help="for all but growth, memory and resident")
-    parser.add_argument("--seconds", type=float, default=3.0, help="spent timing each op")
+    parser.add_argument("--device", default="cpu", help="for the parts that time ops and steps")
+    parser.add_argument("--seconds", type=float, default=2.0, help="spent timing each op")
     parser.add_argument("--only", default="", help="run the rows whose label holds this text")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--plots", type=Path, help="the folder to draw into")
@@ -44,13 +68,16 @@ def main() -> None:
     torch.set_num_threads(2)
     print(heading(setting(__version__, torch.device(device))))
 
+    steps: dict[str, dict[str, tuple[float, float]]] = {}
     if "ops" in parts:
         speedups = _part("ops").run(device, seconds, not options.no_compile, only)
         if options.plots and speedups:
             label = "eager's time over this one's (more is better)"
             _part("plots").draw(speedups, label, options.plots / "speed.png", log=True)
     if "fuse" in parts:
-        _part("fusion").run(device, seconds, not options.no_compile, only)
+        steps["fuse()"] = _part("fusion").run(device, seconds, not options.no_compile, only)
+    if "sizes" in parts:
+        _part("sizes").run(device, seconds, only)
     if "steps" in parts:
         _part("steps").run(device, seconds, only)
     if "guard" in parts:
@@ -64,10 +91,23 @@ def main() -> None:
             _part("plots").draw(shares, label, options.plots / "memory.png")
     if "recompute" in parts:
         points = _part("recompute").run(device, seconds, only)
+        steps["recompute()"] = {
+            name: (1 / row["recompute()"][0], row["recompute()"][1]) for name, row in points.items()
+        }
         if options.plots and points:
             _part("plots").scatter(points, options.plots / "recompute.png")
     if "resident" in parts:
         _part("resident").run(only)
+    if "no-extension" in parts:
+        _part("processes").without_extension(seconds)
+    if "start-up" in parts:
+        _part("processes").start_up()
+    if options.plots and not only and len(steps) == len(_SHOWN):
+        shown = {
+            way: {name: steps[way][row] for row, name in rows.items()}
+            for way, rows in _SHOWN.items()
+        }
+        _part("plots").steps(shown, options.plots / "steps.png")
 
 
 if __name__ == "__main__":

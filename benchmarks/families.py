@@ -25,7 +25,8 @@ from safe_ops._fusion import calls
 from safe_ops._fusion.norms import fuse_layer
 
 _SMALL = re.compile(r"atto|femto|pico|nano|tiny|ti|xx?s|small|micro|mini|lite|_s|_t|0|1[0-8]|26")
-_ACTIVATION = re.compile(r"(Relu|Hardtanh|LeakyRelu|Silu|Hardswish)Backward\d")
+_ACTIVATION = re.compile(r"(Relu|Hardtanh|LeakyRelu|Silu|Hardswish|Gelu|Mish)Backward\d")
+_NORMS = "NativeBatchNormBackward0", "NativeGroupNormBackward0"
 _MOST_TRIED = 5
 
 
@@ -70,7 +71,7 @@ def _step(model: nn.Module, x: torch.Tensor) -> tuple[Any, int]:
         source
         for node in graph.walk([loss.grad_fn], set())
         for source in graph.inputs_of(node)
-        if _ACTIVATION.fullmatch(node.name()) and source.name() == "NativeBatchNormBackward0"
+        if _ACTIVATION.fullmatch(node.name()) and source.name() in _NORMS
     }
     grads = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
     return (loss, grads, model.state_dict()), len(fed)
@@ -97,7 +98,9 @@ def main(only: str = "") -> int:
         except AssertionError as error:
             verdict, failures = " ".join(str(error).split()), failures + 1
         counts = {
-            "norms": sum(hasattr(layer, "running_var") for layer in stock.modules()),
+            "norms": sum(
+                isinstance(m, nn.GroupNorm) or hasattr(m, "running_var") for m in stock.modules()
+            ),
             "ran": sum(record.ran for record in records.values()),
             "feeding": feeding,
             "fused": sum(record.activated for record in records.values()),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torchvision
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 
 class Task(NamedTuple):
@@ -63,13 +64,57 @@ def _decoder(
     return _language_task(model, device, lora, (4, 256))
 
 
-def _smollm(device: str) -> Task:
-    """It is pretrained, and comes from the Hugging Face Hub."""
+def _pretrained(device: str) -> Any:
+    """It comes from the Hugging Face Hub."""
     import transformers
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False, dtype="auto")
-    return _language_task(model.float(), device, True, (2, 256))
+    return model.float().to(device)
+
+
+def _smollm(device: str) -> Task:
+    return _language_task(_pretrained(device), device, True, (2, 256))
+
+
+def _with_reference(device: str) -> tuple[Task, Any, Tensor]:
+    """A model with LoRA, a frozen one beside it, and two rows of tokens."""
+    task = _smollm(device)
+    tokens = torch.randint(1000, (2, 256), device=device)
+    return task, _pretrained(device).requires_grad_(False), tokens
+
+
+def _dpo(device: str, by_cross_entropy: bool = False) -> Task:
+    """The rows are a chosen answer and a rejected one. The reference's scores are made once."""
+    task, reference, tokens = _with_reference(device)
+
+    def scores(model: Any) -> Tensor:
+        if by_cross_entropy:
+            labels = F.pad(tokens[:, 1:], (0, 1), value=-100).flatten()
+            losses = F.cross_entropy(model(tokens).logits.flatten(0, 1), labels, reduction="none")
+            return -losses.view(2, -1).sum(1)
+        return (
+            model(tokens).logits[:, :-1].log_softmax(-1).gather(2, tokens[:, 1:, None]).sum((1, 2))
+        )
+
+    before = scores(reference)
+    return task._replace(
+        loss=lambda: -F.logsigmoid(-0.1 * (scores(task.model) - before).diff()).sum()
+    )
+
+
+def _distillation(device: str) -> Task:
+    task, teacher, tokens = _with_reference(device)
+
+    def softened(model: Any) -> Tensor:
+        return (model(tokens).logits / 2).log_softmax(-1)
+
+    def loss() -> Tensor:
+        with torch.no_grad():
+            target = softened(teacher)
+        return F.kl_div(softened(task.model), target, reduction="batchmean", log_target=True)
+
+    return task._replace(loss=loss)
 
 
 def _language_task(model: Any, device: str, lora: bool, shape: tuple[int, int]) -> Task:
@@ -118,6 +163,13 @@ TASKS: dict[str, tuple[Callable[[str], Task], float | None, float | None]] = {
     "Llama, 32,000 words": (_WORDY_LLAMA, 0.50, 1.05),
     "Llama, 32,000 words, autocast": (functools.partial(_autocast, _WORDY_LLAMA), 0.58, 1.05),
     "SmolLM2-135M with LoRA": (_smollm, None, None),
+    "SmolLM2-135M, DPO": (_dpo, 0.5, 1.05),
+    "SmolLM2-135M, DPO by cross_entropy": (
+        functools.partial(_dpo, by_cross_entropy=True),
+        0.5,
+        1.05,
+    ),
+    "SmolLM2-135M, distillation": (_distillation, 0.5, 1.05),
     "GPT-2": (functools.partial(_decoder, "gpt2", 256, 8, 4), 0.62, None),
     "UNet": (_unet, 0.55, None),
 }

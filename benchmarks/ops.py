@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import safe_ops
-from safe_ops._bench.cases import CASES, Case, Op, batch_norm, top_k
+from safe_ops._bench.cases import CASES, Case, Op, batch_norm, group_norm, top_k
 from safe_ops._bench.measure import measure
 from safe_ops._bench.tables import against, table_header, table_row
 
@@ -44,7 +44,7 @@ def _small_rows() -> Iterator[Row]:
         ),
     }
     for name, case in cases.items():
-        yield Row(f"{name}, 2^10", case, (2, 2, 16, 16), 1.0 if name == "batch_norm_act" else 0.95)
+        yield Row(f"{name}, 2^10", case, (2, 2, 16, 16), 1.0 if name.endswith("norm_act") else 0.95)
 
 
 def _rows(on_cpu: bool) -> Iterator[Row]:
@@ -79,9 +79,16 @@ def _rows(on_cpu: bool) -> Iterator[Row]:
     for k, shape, target in ((2, (16384, 64), 2), (8, (16384, 64), 2), (64, (256, 16384), 1)):
         yield shaped(f"scatter_onehot, k={k}", top_k(k), shape, target)
     yield shaped("relu_max_pool2d", CASES["relu_max_pool2d"], (16, 64, 112, 112), 3)
-    for activation, last in (("relu", 1.5), ("silu", 1.6)):
-        shape4 = 8 if on_cpu else 128, 256, 28, 28
-        row = shaped(f"batch_norm_act, {activation}", batch_norm(activation), shape4, 2.0)
+    batch = 8 if on_cpu else 128
+    instance_norm = group_norm("leaky_relu", as_instance_norm=True)
+    for name, case, sizes, first, last in (
+        ("batch_norm_act, relu", batch_norm("relu"), (256, 28, 28), 2.0, 1.5),
+        ("batch_norm_act, silu", batch_norm("silu"), (256, 28, 28), 2.0, 1.6),
+        ("group_norm_act, silu", group_norm("silu"), (128, 64, 64), 2.5, 2.5),
+        ("group_norm_act, gelu", group_norm("gelu"), (128, 64, 64), None, None),
+        ("group_norm_act as instance norm, leaky_relu", instance_norm, (128, 64, 64), 3.5, 3.5),
+    ):
+        row = shaped(name, case, (batch, *sizes), first)
         yield row
         yield row._replace(
             label=f"{row.label}, channels-last", target=last, layout=torch.channels_last

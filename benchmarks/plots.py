@@ -27,7 +27,7 @@ def draw(
 
 def scatter(points: dict[str, dict[str, tuple[float, float]]], path: Path) -> None:
     """Each model's time and peak under each rival, joined by a line."""
-    figure = Figure(figsize=(8, 5.5), layout="constrained")
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
     axes = figure.subplots()
     for row in points.values():
         axes.plot(*zip(*row.values(), strict=True), color="#dddddd", linewidth=0.8, zorder=0)
@@ -38,16 +38,7 @@ def scatter(points: dict[str, dict[str, tuple[float, float]]], path: Path) -> No
         for point in row.values():
             axes.annotate(str(number), point, ha="center", va="center", color="white", fontsize=6)
     key = "\n".join(f"{number}  {label}" for number, label in enumerate(points, 1))
-    axes.text(
-        0.99,
-        0.83,
-        key,
-        transform=axes.transAxes,
-        ha="right",
-        va="top",
-        multialignment="left",
-        fontsize=8,
-    )
+    axes.text(1.02, 1, key, transform=axes.transAxes, va="top", fontsize=8, linespacing=1.5)
     axes.scatter(1, 1, color="black", marker="x", label="stock")
     axes.set(
         xlabel="time, as a share of stock's",
@@ -63,3 +54,22 @@ def _save(figure: Figure, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
     print(f"\nplot: {path}")
+
+
+def steps(figures: dict[str, dict[str, tuple[float, float]]], path: Path) -> None:
+    """By feature and by model, a step's speed and its peak, side by side."""
+    count = sum(map(len, figures.values()))
+    figure = Figure(figsize=(8, 1 + 0.26 * count), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    titles = "speed of a step (more is better)", "peak memory (less is better)"
+    for column, (axes, title) in enumerate(zip(panels, titles, strict=True)):
+        for (feature, rows), colour in zip(figures.items(), ("#1f6fb4", "#d9822b"), strict=True):
+            values = [row[column] for row in rows.values()]
+            bars = axes.barh([f"{name}: {feature}" for name in rows], values, color=colour)
+            axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_title(title, fontsize=10)
+        axes.set_xlabel("stock PyTorch = 1", fontsize=9)
+        axes.margins(x=0.15, y=0.02)
+    panels[0].invert_yaxis()
+    _save(figure, path)

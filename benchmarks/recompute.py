@@ -53,16 +53,15 @@ def _host_time(device: str, seconds: float) -> None:
     layers = [m for _ in range(32) for m in (nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU())]
     model, x = nn.Sequential(*layers).to(device), torch.randn(2, 8, device=device)
     task = Task(model, lambda: model(x).sum(), [])
-    times = race(
-        {"stock": _step(task, contextlib.nullcontext), "ours": _step(task, safe_ops.recompute)},
-        seconds,
-        device,
-    )
-    table_header(
-        "host time for each op, forward plus backward", "stock, µs", "recompute(), µs", "ratio"
-    )
-    each = [times[name] / len(layers) * 1e6 for name in ("stock", "ours")]
-    table_row("Linear, LayerNorm and GELU on 2x8", *each, each[1] / each[0])
+    detach = torch.Tensor.detach
+    hooks = functools.partial(torch.autograd.graph.saved_tensors_hooks, detach, detach)
+    contexts: list[Any] = [contextlib.nullcontext, safe_ops.recompute, hooks]
+    steps = {str(number): _step(task, context) for number, context in enumerate(contexts)}
+    stock, ours, bare = race(steps, seconds, device).values()
+    titles = "stock, µs", "recompute() (target)", "saved-tensor hooks that only detach"
+    table_header("host time for each op, forward plus backward", *titles)
+    label = "Linear, LayerNorm and GELU on 2x8"
+    table_row(label, stock / len(layers) * 1e6, against(ours / stock, 1.4), bare / stock)
 
 
 def run(device: str, seconds: float, only: str) -> dict[str, dict[str, tuple[float, float]]]:

@@ -1,6 +1,7 @@
 """Each op beside what a user would write with stock's ops."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 
 from .. import functional as ours
 from .._ops import stock
+from .._torch.stock import activation_named
 
 Op = Callable[..., Tensor]
 
@@ -57,6 +59,27 @@ def batch_norm(activation: str) -> Case:
     return Case(theirs, mine, parameters, is_exact=False, rereads_input=True)
 
 
+def group_norm(activation: str, *, as_instance_norm: bool = False) -> Case:
+    def parameters(x: Tensor) -> list[Tensor]:
+        return [x.new_ones(x.size(1), requires_grad=True) for _ in range(2)]
+
+    def groups(x: Tensor) -> int:
+        return x.size(1) if as_instance_norm else math.gcd(x.size(1), 32)
+
+    def theirs(x: Tensor, *affine: Any) -> Tensor:
+        out = (
+            F.instance_norm(x, None, None, *affine)
+            if as_instance_norm
+            else F.group_norm(x, groups(x), *affine)
+        )
+        return activation_named(out, activation, 0.01)
+
+    def mine(x: Tensor, *affine: Any) -> Tensor:
+        return ours.group_norm_act(x, groups(x), *affine, activation=activation)
+
+    return Case(theirs, mine, parameters, is_exact=False, rereads_input=True)
+
+
 CASES = {
     "relu": _like_stock("relu"),
     "leaky_relu": _like_stock("leaky_relu"),
@@ -82,4 +105,5 @@ CASES = {
         lambda x: F.max_pool2d(F.relu(x), 2), lambda x: ours.relu_max_pool2d(x, 2)
     ),
     "batch_norm_act": batch_norm("relu"),
+    "group_norm_act": group_norm("silu"),
 }

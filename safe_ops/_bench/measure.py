@@ -68,8 +68,11 @@ def measure(
         torch.compiler.reset()
         # Dynamo skips a bare function of torch, so give it one of its own to compile.
         ops["torch.compile"] = torch.compile(lambda *args: case.stock(*args), fullgraph=True)
+    # Each gets its gradient in the layout of its own result, as it would from the next layer.
+    grads = {way: torch.empty_like(op(*inputs)).copy_(grad) for way, op in ops.items()}
     rivals = {
-        way: functools.partial(_both_ways, op, inputs, leaves, grad) for way, op in ops.items()
+        way: functools.partial(_both_ways, op, inputs, leaves, grads[way])
+        for way, op in ops.items()
     }
     both = race_in_full({**rivals, "copy": x.detach().clone}, seconds, x.device)
     forwards = {way: functools.partial(op, *inputs) for way, op in ops.items()}

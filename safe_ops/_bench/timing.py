@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 Work = Callable[[], object]
-_TURN = 0.02  # Seconds.
+_TURN, _LONG = 0.02, 0.5  # Seconds. Work that takes longer than the second gets fewer turns.
 
 
 class Seconds(NamedTuple):
@@ -66,13 +66,17 @@ def race_in_full(
     They take turns in shuffled order, so that the machine's drift falls on all alike. A
     turn starts with an untimed call, so that none pays for the memory that another freed.
     """
-    device, calls = torch.device(device), {}
+    device, calls, fewest = torch.device(device), {}, min(9, 1 + 3 * seconds)
     for name, work in rivals.items():
-        _time(work, 2, device)
-        calls[name] = max(1, min(1000, round(_TURN / _time(work, 2, device).total)))
+        work()
+        if (once := _time(work, 1, device).total) > _LONG:
+            fewest = min(fewest, 5)
+        else:
+            once = _time(work, 2, device).total
+        calls[name] = max(1, min(1000, round(_TURN / once)))
     samples: dict[str, list[Seconds]] = {name: [] for name in rivals}
     names, shuffler, end = list(rivals), random.Random(0), time.perf_counter() + seconds
-    while time.perf_counter() < end or len(samples[names[0]]) < min(9, 1 + 3 * seconds):
+    while time.perf_counter() < end or len(samples[names[0]]) < fewest:
         shuffler.shuffle(names)
         for name in names:
             rivals[name]()
