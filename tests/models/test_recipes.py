@@ -1,4 +1,4 @@
-"""The samples of docs/trainers.md train as they would without us, and keep less."""
+"""The samples of docs/trainers.md run. Those that train do so as without us, and keep less."""
 
 import contextlib
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 RECIPES = blocks(ROOT / "docs" / NEEDS_LIBRARIES, "python")
 
 
-@pytest.mark.parametrize("recipe", RECIPES, ids=["transformers", "lightning"])
+@pytest.mark.parametrize("recipe", RECIPES[:2], ids=["transformers", "lightning"])
 def test_recipe(recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
@@ -30,3 +30,10 @@ def test_recipe(recipe, tmp_path, monkeypatch):
     stocks_peak, stocks_weights = run()
     assert_equal(weights, stocks_weights)
     assert peak < 0.8 * stocks_peak
+
+
+def test_inference_recipe_leaves_no_norm_and_no_op_of_ours():
+    (recipe,) = RECIPES[2:]
+    exec(recipe, scope := {})
+    graph = str(scope["exported"].graph)
+    assert "conv2d" in graph and "norm" not in graph and "safe_ops" not in graph
