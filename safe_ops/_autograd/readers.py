@@ -38,6 +38,7 @@ from .. import _torch as internals
 from .._kernels import native
 from . import graph, owners, read_times
 from .tensors import storage_of
+from .weak import SharedWeakSet
 
 
 class Reader(enum.IntEnum):
@@ -92,11 +93,11 @@ class _Kept:
     """A tensor in a ctx. The ctx holds this object, which holds the set of all for its storage."""
 
     def __init__(self, storage: int, version: int) -> None:
-        self.version, self._others = version, _kept.setdefault(storage, weakref.WeakSet())
+        self.version, self._others = version, _kept.setdefault(storage, SharedWeakSet())
         self._others.add(self)
 
 
-_kept: "weakref.WeakValueDictionary[int, weakref.WeakSet[_Kept]]" = weakref.WeakValueDictionary()
+_kept: weakref.WeakValueDictionary[int, SharedWeakSet[_Kept]] = weakref.WeakValueDictionary()
 
 
 def note_kept(ctx: Any, tensors: list[Tensor], inputs: tuple[Tensor, ...]) -> None:

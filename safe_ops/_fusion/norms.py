@@ -93,7 +93,7 @@ def _unwrap(cls: type[nn.Module]) -> None:
         return
     if cls not in _marks:
         set_wrapped(cls, _with_our_kernels, False)
-    if not list(_marks.values()):
+    if not any(alive() for alive in _marks.valuerefs()):
         set_wrapped(nn.Sequential, _with_pairs, False)
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._autograd.weak import SharedWeakSet
 from .._saved.engine import Engine
 from .errors import InplaceError
 
@@ -56,8 +57,8 @@ class History:
     def __init__(self) -> None:
         self.cures = LiveCures()  # Those without which stock would have stopped.
         # For observation.py.
-        self.observed: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.holding_arrays: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.observed: SharedWeakSet[Any] = SharedWeakSet()
+        self.holding_arrays: SharedWeakSet[Any] = SharedWeakSet()
         self.unobserved: collections.deque[tuple[int, int]] = collections.deque(maxlen=1 << 14)
         # For recomputation.py: the finished backwards that recomputed, oldest first.
         self.backwards: list[Any] = []

@@ -154,7 +154,7 @@ def check(engine: Engine, cure: Cure, memory: torch.UntypedStorage | None) -> No
     if appeared < cure.written_until and cure.written_from < read:
         raise cure.make_error(_READ)
     is_exported = memory is not None and not memory.resizable()
-    for reader in list(history.observed if is_exported else history.holding_arrays):
+    for reader in history.observed if is_exported else history.holding_arrays:
         if _came_between(cure, reader.tick, reader.next_node, graph.oldest_node):
             raise cure.make_error(_ARRAY)
     log = history.unobserved

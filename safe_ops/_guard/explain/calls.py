@@ -44,7 +44,9 @@ class Notes:
         return self._known.get(_memory_of(tensor), default)
 
     def values(self) -> list[Any]:
-        return list(self._known.values())
+        """Another thread may add a note meanwhile, so this goes through a copy of the keys."""
+        keys = (alive() for alive in self._known.keyrefs())
+        return [self._known[key] for key in keys if key is not None]
 
     def set(self, tensor: Tensor, value: Any) -> None:
         self._known[_memory_of(tensor)] = value

@@ -40,7 +40,7 @@ def find(
     if boundary is None:
         return None
     # A stale weight that a new forward has read may be the only one that it has.
-    stale = {number for number, use in history.uses.items() if use.cure}
+    stale = {number for number, use in history.uses.copy().items() if use.cure}
     for node in walk(roots, set()) if stale else ():
         if internals.sequence_number(node) in stale and any(map(is_at_fault, walk([node], set()))):
             return node

@@ -29,10 +29,11 @@ class Faults:
             self.listener(key, error)
 
     def errors(self) -> list[InplaceError]:
-        return [fault.error for fault in self._found.values()]
+        return [fault.error for fault in self._found.copy().values()]
 
     def summary(self) -> str:
-        return summary_of([(str(fault.error), fault.count) for fault in self._found.values()])
+        faults = self._found.copy().values()
+        return summary_of([(str(fault.error), fault.count) for fault in faults])
 
 
 def summary_of(faults: Sequence[tuple[str, int]]) -> str:

@@ -42,6 +42,7 @@ class Use(NamedTuple):
     cure: str = ""  # Set if it is a weight that must not be detached.
 
 
+# Every thread writes to these, so a loop goes through a copy.
 backwards: collections.deque[Backward] = collections.deque(maxlen=8)  # The latest.
 uses: dict[int, Use] = {}  # By the sequence number of the tensor's node.
 # By the site of a use, how many backward calls have succeeded after it.
@@ -111,7 +112,7 @@ def note_results(inputs: list[Tensor], results: list[Tensor], made: int, func: A
     if not torch.is_grad_enabled() or func in (Tensor.detach, torch.detach):
         return
     source = derivative_in(inputs)
-    stored = next((_sources[t] for t in inputs if t in _sources), None) if _sources else None
+    stored = next(filter(None, map(_sources.get, inputs)), None) if _sources else None
     for tensor in results:
         if tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
             _made[tensor] = made
@@ -128,7 +129,7 @@ def note_backward(
     if has_failed:
         _passes.clear()
     else:
-        _passes.update({use.site for use in uses.values()})
+        _passes.update({use.site for use in uses.copy().values()})
     site, has_graph = sites.here(), bool(options.get("create_graph"))
     callers = frozenset(frame.f_code for frame in frames())
     backwards.append(
@@ -148,12 +149,8 @@ def note_backward(
 
 def derivative_in(tensors: list[Tensor]) -> Backward | None:
     """The call of ``autograd.grad()``, without ``create_graph``, that one of these comes from."""
-    return (
-        next((_derivatives[t] for t in tensors if t in _derivatives), None)
-        if _derivatives
-        else None
-    )
+    return next(filter(None, map(_derivatives.get, tensors)), None) if _derivatives else None
 
 
 def since(tick: int) -> list[Backward]:
-    return [backward for backward in backwards if backward.tick > tick]
+    return [backward for backward in backwards.copy() if backward.tick > tick]

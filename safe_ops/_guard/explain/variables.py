@@ -114,7 +114,8 @@ def reachable(named: Iterable[tuple[str, Any]], most: int) -> Iterator[tuple[Var
         yield variable, value
         if id(value) not in seen and count + len(waiting) < most:
             seen[id(value)] = value
-            waiting += _parts(variable, value)
+            with contextlib.suppress(RuntimeError):  # Another thread has changed its size.
+                waiting += _parts(variable, value)
 
 
 def names_in(frame: types.FrameType) -> list[tuple[str, Any]]:

@@ -28,5 +28,5 @@ def note(tick: int, site: int) -> None:
 
 def of(culprit: Culprit) -> str:
     """Empty if the write was made outside any layer."""
-    last = next((write for write in reversed(_writes) if write.tick <= culprit.tick), None)
+    last = next((write for write in reversed(_writes.copy()) if write.tick <= culprit.tick), None)
     return last.by if last and last.site == culprit.site else ""

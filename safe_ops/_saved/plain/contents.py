@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ... import _torch as internals
 from ..._autograd.tensors import storage_of
+from ..._autograd.weak import SharedWeakSet
 from ..._kernels import layout
 from .. import sharing
 from ..cheap_ops import LIMITS, replay_of
@@ -89,7 +90,7 @@ class Contents:
         self.depth = 0
         self.recipe: Recipe | None = None
         self.rebuilt: Tensor | None = None
-        self.savers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.savers: SharedWeakSet[Any] = SharedWeakSet()
 
     def memory(self) -> Tensor | None:
         """None once the storage has died, or holds something else."""

@@ -83,7 +83,7 @@ class PlainEngine:
 
     def _date_writes(self, most: int | None = None) -> None:
         """Give a tick to each recent snapshot whose tensor has been overwritten, latest first."""
-        for reference in list(itertools.islice(reversed(self._recent), most)):
+        for reference in itertools.islice(reversed(self._recent.copy()), most):
             if snapshot := reference():
                 snapshot.date(self.now)
 

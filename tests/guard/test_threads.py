@@ -1,0 +1,99 @@
+"""A guard's records are the process's, and one thread may add to them while another reads."""
+
+import collections
+import contextlib
+import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from safe_ops import InplaceError, diagnose, protect
+
+pytestmark = pytest.mark.usefixtures("extension")
+
+
+@contextlib.contextmanager
+def beside(guard, work):
+    """Another thread does the work before each line that this one runs, up to twice for a line."""
+    visits, other, tracer = collections.Counter(), guard(), sys.gettrace()
+
+    def trace(frame, event, _):
+        place = frame.f_code, frame.f_lineno
+        if event == "line" and visits[place] < 2:
+            visits[place] += 1
+            pool.submit(work).result(timeout=60)
+        module = frame.f_globals.get("__name__", "")
+        return trace if module.startswith("safe_ops") or "weak" in module else None
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(other.start).result()
+        sys.settrace(trace)
+        try:
+            yield
+        finally:
+            sys.settrace(tracer)
+            pool.submit(other.stop).result()
+    assert visits
+
+
+def leaf():
+    return torch.zeros(4, requires_grad=True)
+
+
+def test_cure_beside_new_hooks():
+    hooked, x = [], leaf()
+
+    def hook():
+        hooked.append(leaf())
+        hooked[-1].register_hook(torch.clone)
+
+    with protect():
+        y = x.exp()
+        y.detach().numpy()
+        loss = y.mul_(2).sum()
+        with beside(protect, hook):
+            loss.backward()
+    assert x.grad.tolist() == [2] * 4
+
+
+def test_step_beside_a_forward():
+    x = leaf()
+    with protect(), beside(protect, leaf().exp):
+        x.exp().mul_(2).sum().backward()
+    assert x.grad.tolist() == [2] * 4
+
+
+def test_backward_beside_uses_of_old_tensors():
+    x = leaf()
+    with diagnose():
+        old = itertools.cycle([x * 2 for _ in range(1000)])
+        x.sum().backward()
+        with beside(diagnose, lambda: next(old) + 1):
+            x.sum().backward()
+    assert x.grad.tolist() == [2] * 4
+
+
+def test_diagnosis_beside_writes_and_backwards():
+    with diagnose():
+        y = leaf().exp()
+        y.add_(1)
+        with (
+            pytest.raises(InplaceError, match=r"y\.add_\(1\)"),
+            beside(diagnose, lambda: (leaf() * 2).add_(1).sum().backward()),
+        ):
+            y.sum().backward()
+
+
+def test_diagnosis_beside_new_inference_tensors():
+    made = []
+
+    @torch.inference_mode()
+    def infer():
+        made.append(torch.ones(4))
+
+    with diagnose():
+        infer()
+        with pytest.raises(InplaceError, match="Made in inference mode"), beside(diagnose, infer):
+            made[0] * leaf()
