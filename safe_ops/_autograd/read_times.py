@@ -5,19 +5,19 @@ therefore held by the storage and by every watch on it, and go with the last of 
 no other storage can take that identity.
 """
 
-import weakref
 from typing import Any
 
 import torch
 
 from .._kernels import native
+from .weak import SharedWeakValues
 
 
 class ReadTimes(dict[Any, tuple[int, int]]):
     """For each engine, when the storage's earliest reader appeared, and when it was last read."""
 
 
-_of_storages: weakref.WeakValueDictionary[int, ReadTimes] = weakref.WeakValueDictionary()
+_of_storages: SharedWeakValues[ReadTimes] = SharedWeakValues()
 
 
 def of(storage: int) -> ReadTimes:

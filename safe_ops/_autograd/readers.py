@@ -38,7 +38,7 @@ from .. import _torch as internals
 from .._kernels import native
 from . import graph, owners, read_times
 from .tensors import storage_of
-from .weak import SharedWeakSet
+from .weak import SharedWeakSet, SharedWeakValues
 
 
 class Reader(enum.IntEnum):
@@ -97,7 +97,7 @@ class _Kept:
         self._others.add(self)
 
 
-_kept: weakref.WeakValueDictionary[int, SharedWeakSet[_Kept]] = weakref.WeakValueDictionary()
+_kept: SharedWeakValues[SharedWeakSet[_Kept]] = SharedWeakValues()
 
 
 def note_kept(ctx: Any, tensors: list[Tensor], inputs: tuple[Tensor, ...]) -> None:
@@ -163,7 +163,7 @@ def judge(unpack: Any, may_be_hooked: bool, *facts: Any) -> None:
     overwrite = Overwrite(*facts)
     if may_be_hooked and _is_running_node_hooked():
         raise refusal(Reader.HOOK)
-    if any(kept.version != overwrite.version for kept in _kept.get(overwrite.storage, ())):
+    if any(kept.version != overwrite.version for kept in _kept.get(overwrite.storage) or ()):
         raise refusal(Reader.FUNCTION)
     is_earlier = (
         overwrite.earlier and not overwrite.later and not _came_before_the_tensor(overwrite)

@@ -159,8 +159,10 @@ def check(engine: Engine, cure: Cure, memory: torch.UntypedStorage | None) -> No
             raise cure.make_error(_ARRAY)
     log = history.unobserved
     before = bisect.bisect(log, (cure.written_until,))
-    is_forgotten = not before and len(log) == log.maxlen
-    if is_forgotten or (before and _came_between(cure, *log[before - 1], lambda: math.inf)):
+    last = log[before - 1] if before else None
+    # A full log drops its oldest entry, and so shifts if another thread has just added one.
+    is_lost = last[0] >= cure.written_until if last else len(log) == log.maxlen
+    if is_lost or (last and _came_between(cure, *last, lambda: math.inf)):
         raise cure.make_error(_OUTSIDE)
 
 

@@ -21,7 +21,6 @@ the checkpoint gets its old weight back, but the checkpoint would read its own w
 
 import bisect
 import itertools
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -29,6 +28,7 @@ from torch import Tensor
 
 from .. import _torch as internals
 from .._autograd import graph
+from .._autograd.weak import SharedWeakValues
 from .._saved import callers, sites
 from .._saved.engine import Engine, Recomputation
 from .._saved.records import Record
@@ -91,7 +91,7 @@ class _Backward:
         self.inputs &= earlier.inputs
 
 
-_running: weakref.WeakValueDictionary[tuple[Engine, int], _Backward] = weakref.WeakValueDictionary()
+_running: SharedWeakValues[_Backward] = SharedWeakValues()
 
 
 def _backward(engine: Engine, number: int | None = None) -> _Backward:

@@ -4,12 +4,14 @@ import collections
 import contextlib
 import itertools
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from safe_ops import InplaceError, diagnose, protect
+from safe_ops._autograd.weak import SharedWeakValues
 
 pytestmark = pytest.mark.usefixtures("extension")
 
@@ -17,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("extension")
 @contextlib.contextmanager
 def beside(guard, work):
     """Another thread does the work before each line that this one runs, up to twice for a line."""
-    visits, other, tracer = collections.Counter(), guard(), sys.gettrace()
+    visits, other, tracer = collections.Counter(), contextlib.ExitStack(), sys.gettrace()
 
     def trace(frame, event, _):
         place = frame.f_code, frame.f_lineno
@@ -28,13 +30,13 @@ def beside(guard, work):
         return trace if module.startswith("safe_ops") or "weak" in module else None
 
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(other.start).result()
+        pool.submit(other.enter_context, guard()).result()
         sys.settrace(trace)
         try:
             yield
         finally:
             sys.settrace(tracer)
-            pool.submit(other.stop).result()
+            pool.submit(other.close).result()
     assert visits
 
 
@@ -56,6 +58,40 @@ def test_cure_beside_new_hooks():
         with beside(protect, hook):
             loss.backward()
     assert x.grad.tolist() == [2] * 4
+
+
+def test_refusal_beside_new_hooks_outside_any_guard():
+    def hooks(count=1):
+        for _ in range(count):
+            leaf().register_hook(torch.clone)
+
+    with protect(), ThreadPoolExecutor(1) as unguarded:
+        unguarded.submit(hooks, 20_000).result()  # More than a guard remembers.
+        y = leaf().exp()
+        unguarded.submit(y.register_hook, lambda grad: grad * y).result()
+        loss = y.mul_(2).sum()
+        with (
+            pytest.raises(RuntimeError, match="outside the guard"),
+            beside(contextlib.nullcontext, hooks),
+        ):
+            loss.backward()
+
+
+@pytest.mark.parametrize("line", range(4))
+def test_two_threads_get_one_value(line):
+    table, lines, got = SharedWeakValues(), itertools.count(), []
+
+    def ask():
+        if next(lines) == line:
+            got.append(table.setdefault(0, set()))
+
+    with beside(contextlib.nullcontext, ask):
+        got.append(table.setdefault(0, set()))
+    assert got[0] is got[1] is table.get(0)
+    value = weakref.ref(got[0])
+    got.clear()
+    assert value() is None
+    assert not table._references
 
 
 def test_step_beside_a_forward():
