@@ -83,8 +83,9 @@ class PlainEngine:
 
     def _date_writes(self, most: int | None = None) -> None:
         """Give a tick to each recent snapshot whose tensor has been overwritten, latest first."""
-        for reference in itertools.islice(reversed(self._recent.copy()), most):
-            if snapshot := reference():
+        # An iterator would raise if another thread added one, and the deque never shrinks.
+        for back in range(len(self._recent))[:most]:
+            if snapshot := self._recent[-1 - back]():
                 snapshot.date(self.now)
 
     def _follow(self, function: Any, tick: int, first_node: int) -> None:
