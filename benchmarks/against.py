@@ -18,6 +18,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from .layouts import LAYOUTS
+
 Work = Callable[[], object]
 _SECONDS, _FEWEST_ROUNDS, _SECONDS_IN_A_TURN = 20, 17, 0.02
 
@@ -58,7 +60,6 @@ def _protected() -> tuple[Work, Work]:
     return training_step(model, x), training_step(model, x, safe_ops.protect)
 
 
-_LAYOUTS = {"channels-first": torch.contiguous_format, "channels-last": torch.channels_last}
 # Each gives stock's work and ours.
 _ROWS: dict[str, Callable[[], tuple[Work, Work]]] = {
     "relu, 2^10": functools.partial(_relu, False),
@@ -70,7 +71,7 @@ _ROWS: dict[str, Callable[[], tuple[Work, Work]]] = {
     **{
         f"fuse(), {name}, {label}": functools.partial(_fused, name, layout, 8, 224)
         for name in ("mobilenet_v2", "efficientnet_b0", "densenet121", "resnet50")
-        for label, layout in _LAYOUTS.items()
+        for label, layout in LAYOUTS.items()
     },
 }
 

@@ -15,7 +15,7 @@ from safe_ops._bench.tables import against, table_header, table_row
 from safe_ops._bench.timing import Work, race
 from safe_ops._memory.allocations import live_and_peak
 
-LAYOUTS = {"channels-first": torch.contiguous_format, "channels-last": torch.channels_last}
+from .layouts import LAYOUTS
 
 
 class Row(NamedTuple):

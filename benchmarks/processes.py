@@ -30,12 +30,9 @@ def start_up() -> None:
     with tempfile.TemporaryDirectory() as cache:
         variables = os.environ | {"SAFE_OPS_CACHE_DIR": cache, "CCACHE_DISABLE": "1"}
         for label, code in _STARTS.items():
-            times = []
+            command, times = [sys.executable, "-c", f"import torch; {code}"], []
             for _ in range(2):
-                began, command = (
-                    time.perf_counter(),
-                    [sys.executable, "-c", f"import torch; {code}"],
-                )
+                began = time.perf_counter()
                 subprocess.run(command, env=variables, capture_output=True, check=True)
                 times.append(f"{time.perf_counter() - began:.1f}")
             table_row(label, *times)

@@ -10,12 +10,13 @@ import safe_ops
 from safe_ops._bench.tables import table_header, table_row
 from safe_ops._bench.timing import race
 
+from .layouts import LAYOUTS
+
 _CHANNELS = 64
 _PAIRS = {
     "batch norm and ReLU": lambda: nn.Sequential(nn.BatchNorm2d(_CHANNELS), nn.ReLU(True)),
     "group norm and SiLU": lambda: nn.Sequential(nn.GroupNorm(16, _CHANNELS), nn.SiLU()),
 }
-_LAYOUTS = {"channels-first": torch.contiguous_format, "channels-last": torch.channels_last}
 _SHAPES = (2, 4), (4, 7), (16, 14), (64, 14), (64, 28), (64, 56)  # The batch, and the width.
 
 
@@ -27,7 +28,7 @@ def run(device: str, seconds: float, only: str) -> None:
     counts = [batch * _CHANNELS * width**2 for batch, width in _SHAPES]
     table_header("eager's time over fuse()'s, by elements", *map(str, counts), "stock wins up to")
     for name, make in _PAIRS.items():
-        for layout_name, layout in _LAYOUTS.items():
+        for layout_name, layout in LAYOUTS.items():
             if only not in (label := f"{name}, {layout_name}"):
                 continue
             stock, speeds = make().to(device), []

@@ -49,6 +49,7 @@ struct Norm {
   uint8_t* mask;
 
   SAFE_OPS_INLINE bool trains() const { return source == Source::kBatch; }
+  SAFE_OPS_INLINE bool is_batch_norm() const { return samples == 1 && group == 1; }
   SAFE_OPS_INLINE bool has_parameter_gradients() const {
     return grad_weight || grad_bias;
   }

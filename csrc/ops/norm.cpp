@@ -41,11 +41,10 @@ bool takes_groups(const at::Tensor& x, int64_t groups) {
           (x.suggest_memory_format() == at::MemoryFormat::Contiguous));
 }
 
-bool takes(const NormInputs& in, const NormCall& call) {
+bool takes(const NormInputs& in, bool trains, double eps, Act act) {
   const at::Tensor &x = in.x, &residual = in.residual;
-  const bool trains = call.source == Source::kBatch;
   if (!is_norm_served(x) || x.dim() < 2 || !x.numel() ||
-      !(trains ? call.eps > 0 : call.eps >= 0) || (trains && x.numel() == x.size(1)) ||
+      !(trains ? eps > 0 : eps >= 0) || (trains && x.numel() == x.size(1)) ||
       (in.groups && !takes_groups(x, in.groups)))
     return false;
   if (in.mean.defined() != in.var.defined() || !(trains || in.mean.defined()))
@@ -67,7 +66,7 @@ bool takes(const NormInputs& in, const NormCall& call) {
       order[1] != 1 && (x.size(1) == 1 || x.numel() == x.size(0) * x.size(1));
   if (is_in_both || (!x.is_cpu() && !has_results_strides(x))) return false;
   return !residual.defined() ||
-         (is_plain(residual) && !is_smooth(call.act) && residual.sizes() == x.sizes() &&
+         (is_plain(residual) && !is_smooth(act) && residual.sizes() == x.sizes() &&
           residual.scalar_type() == x.scalar_type() &&
           residual.device() == x.device() &&
           (has_results_strides(residual) || !std::ranges::count(x.sizes(), 1)));
@@ -181,14 +180,11 @@ at::Tensor try_norm(NormInputs in, bool training, double momentum, double eps,
   // Stock's group norm saves this copy, so the original may be overwritten.
   if (in.groups && is_norm_served(in.x))
     in.x = in.x.contiguous(in.x.suggest_memory_format());
-  NormCall call{{},
-                act_named(activation),
-                training ? Source::kBatch : Source::kRunning,
-                slope,
-                momentum,
-                eps};
-  const auto parameter_type = takes(in, call) ? type_of_parameters(in) : std::nullopt;
+  const Act act = act_named(activation);
+  const auto parameter_type =
+      takes(in, training, eps, act) ? type_of_parameters(in) : std::nullopt;
   if (!parameter_type) return {};
+  const NormCall call = norm_call(in.x, in.groups, training, momentum, eps, act, slope);
   const auto learns = [](const at::Tensor& t) {
     return t.defined() && t.requires_grad();
   };
@@ -207,7 +203,6 @@ at::Tensor try_norm(NormInputs in, bool training, double momentum, double eps,
         autograd::collect_next_edges(in.x, in.weight, in.bias, in.residual));
   }
   const Order order = norm_order(in.x);
-  set_geometry(call, in.x, in.groups);
   at::Tensor out, statistics, mask;
   {
     const at::AutoDispatchBelowADInplaceOrView below;

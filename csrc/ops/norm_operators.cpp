@@ -26,13 +26,8 @@ NormResults fused_norm(const at::Tensor& x, const Optional& weight,
   TORCH_CHECK(x.dim() >= 2 && (!residual || residual->sizes() == x.sizes()),
               "safe_ops: cannot normalise a tensor of shape ", x.sizes());
   const Order order = norm_order(x);
-  NormCall call{{},
-                act_named(activation),
-                training ? Source::kBatch : Source::kRunning,
-                slope,
-                momentum,
-                eps};
-  set_geometry(call, x, groups);
+  const NormCall call =
+      norm_call(x, groups, training, momentum, eps, act_named(activation), slope);
   const int64_t channels = x.size(1);
   const at::Tensor none, dense = in_order(x, order),
                          mask = new_bytes(keeps_mask ? call.mask_bytes(dense) : 0, x);
@@ -108,9 +103,13 @@ Order norm_order(const at::Tensor& x) {
   return order;
 }
 
-void set_geometry(NormCall& call, const at::Tensor& x, int64_t groups) {
-  call.shape = lines_in(x.sizes(), 1, norm_order(x));
+NormCall norm_call(const at::Tensor& x, int64_t groups, bool training, double momentum,
+                   double eps, Act act, double slope) {
+  const Source source = training ? Source::kBatch : Source::kRunning;
+  NormCall call{
+      lines_in(x.sizes(), 1, norm_order(x)), act, source, slope, momentum, eps};
   if (groups) call.samples = x.size(0), call.group = x.size(1) / groups;
+  return call;
 }
 
 // As in stock, an update of the running statistics does not move their versions.

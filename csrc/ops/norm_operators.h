@@ -8,8 +8,9 @@ namespace safe_ops {
 
 // That of stock's output.
 Order norm_order(const at::Tensor& x);
-// Fills in the call's shape, samples and group. A batch norm has 0 groups.
-void set_geometry(NormCall& call, const at::Tensor& x, int64_t groups);
+// The forward's call for this input. A batch norm has 0 groups.
+NormCall norm_call(const at::Tensor& x, int64_t groups, bool training, double momentum,
+                   double eps, Act act, double slope);
 
 // The output, the statistics and the mask, which is empty unless it was asked for.
 using NormResults = std::tuple<at::Tensor, at::Tensor, at::Tensor>;

@@ -29,6 +29,9 @@ class Case(NamedTuple):
     samples: int = 1
     group: int = 1
 
+    def is_batch_norm(self) -> bool:
+        return self.samples == self.group == 1
+
 
 def _sample(shape: tuple[int, ...], step: int, dtype: torch.dtype, device: Any) -> Tensor:
     steps = torch.arange(torch.Size(shape).numel(), device="cpu").view(shape)
@@ -64,7 +67,7 @@ def _ours(kernels: Any, case: Case, inputs: dict[str, Tensor]) -> dict[str, Tens
     source, other, mask = _BATCH if case.trains else _RUNNING, None, None
     if case.has_residual:
         other, mask = residual, x.new_zeros(x.numel(), dtype=torch.uint8)
-    running = {"mean": mean, "var": var} if case.samples == case.group == 1 else {}
+    running = {"mean": mean, "var": var} if case.is_batch_norm() else {}
     run(source, False, other=other, weight=weight, bias=bias, out=out, mask=mask, **running)
     run(_SAVED, False, other=other, out=again)
     results = {"grad_weight": grad_weight, "grad_bias": grad_bias}
@@ -81,11 +84,10 @@ def _stocks(case: Case, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     x, residual, grad, weight, bias, mean, var = (
         t.to("cpu", torch.float64, copy=True) for t in inputs.values()
     )
-    if case.samples == case.group == 1:
+    if case.is_batch_norm():
         x, weight, bias = (t.requires_grad_() for t in (x, weight, bias))
-        normal = torch.native_batch_norm(x, weight, bias, mean, var, case.trains, _MOMENTUM, _EPS)[
-            0
-        ]
+        options = case.trains, _MOMENTUM, _EPS
+        normal = torch.native_batch_norm(x, weight, bias, mean, var, *options)[0]
     else:
         x, residual, grad = (_by_sample(t, case) for t in (x, residual, grad))
         sizes = case.samples, len(weight), x[0, 0].numel(), len(weight) // case.group
@@ -93,7 +95,7 @@ def _stocks(case: Case, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     z = (normal + residual if case.has_residual else normal).detach().requires_grad_()
     out = activation_named(z, case.activation, _SLOPE)
     gated = gradients_of(out, grad)[0] if case.activation else grad
-    if normal.requires_grad:
+    if case.is_batch_norm():
         found = gradients_of(normal, gated)
     else:
         backward = torch.ops.aten.native_group_norm_backward

@@ -46,6 +46,11 @@ class Write(NamedTuple):
     site: int = -1
     is_own: bool = False  # Whether the checkpointed function made it, in its first run.
 
+    def account(self) -> tuple[list[str], str, int]:
+        """The facts, the cure and the site at fault, if a second run has read what it wrote."""
+        cure = advice.OWN_STATE if self.is_own else advice.WRITTEN_STATE
+        return quote("What it reads was overwritten at", self.site), cure, self.site
+
 
 @dataclasses.dataclass(frozen=True)
 class Step:
@@ -225,8 +230,7 @@ class CheckpointRun:
             step, is_by_shape = found
             written = step.written if step.written.site >= 0 else self.read
             if written.site >= 0:
-                facts, site = quote("What it reads was overwritten at", written.site), written.site
-                cure = advice.OWN_STATE if written.is_own else advice.WRITTEN_STATE
+                facts, cure, site = written.account()
             elif is_by_shape and step.key[0] in (torch.cat, torch.concat):
                 cure = advice.OWN_STATE  # It has grown by what the first run appended.
             what = "result" if step.key[1] >= 0 else "input"
@@ -240,8 +244,7 @@ class CheckpointRun:
                 again.undrawn,
             )
         elif self.read.site >= 0:
-            facts, site = quote("What it reads was overwritten at", self.read.site), self.read.site
-            cure = advice.OWN_STATE if self.read.is_own else advice.WRITTEN_STATE
+            facts, cure, site = self.read.account()
         elif self.caches_casts:
             cure = advice.joined(advice.AUTOCAST_CACHE, "Otherwise:", cure)
         facts += quote("The checkpoint was called at", self.site)

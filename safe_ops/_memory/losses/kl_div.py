@@ -127,6 +127,6 @@ def kl_div(
     if not all(t.is_contiguous() and layout.is_settled(t) for t in (input, target)):
         return None
     if log_target:
-        _is_exp_made_last()
+        _is_exp_made_last()  # It needs a graph, which backward would not record.
         return LeanKlDivOfLogs.apply(input, target, target, (dropper, reduction))[0]
     return None if target.requires_grad else LeanKlDiv.apply(input, target, reduction)
