@@ -101,9 +101,9 @@ def main(only: str = "") -> int:
             "norms": sum(
                 isinstance(m, nn.GroupNorm) or hasattr(m, "running_var") for m in stock.modules()
             ),
-            "ran": sum(record.ran for record in records.values()),
+            "ran": len(records),
             "feeding": feeding,
-            "fused": sum(record.activated for record in records.values()),
+            "fused": sum(records.values()),
         }
         totals.update(counts, models=1)
         print(

@@ -62,6 +62,13 @@ bool is_generated(const Node& node) {
       .starts_with("N5torch8autograd9generated");
 }
 
+// Whether this is the node of a sum of two tensors.
+template <class Node>
+bool is_sum(const Node& node) {
+  return std::string_view(typeid(node).name()) ==
+         "N5torch8autograd9generated12AddBackward0E";
+}
+
 // Whether this is the node of softmax or log_softmax. Either passes its gradient to one
 // op, and has no other use for it.
 template <class Node>
@@ -78,6 +85,12 @@ bool is_softmax(const Node& node) {
 inline bool is_private(const c10::Storage& storage) {
   const c10::DataPtr& data = storage.data_ptr();
   return storage.resizable() && data.get() == data.get_context();
+}
+
+// Whether memory that nothing else holds may be overwritten now. On a GPU another
+// stream could still be reading it, and only the caching allocator would know.
+inline bool may_reuse(const c10::Storage& storage) {
+  return storage.device().is_cpu() && is_private(storage);
 }
 
 // How many tensors and other holders a storage has. Its Python object, once made, lives
@@ -127,7 +140,7 @@ inline bool is_sole_reference(const at::Tensor& t) {
   return t.use_count() == 1 && t.storage().use_count() == 1;
 }
 
-// The same by the engine's own rule for adding to a gradient in place, on any device.
+// The same by the engine's own rule for adding to a gradient in place.
 // The gradient may be a whole view, and may have a Python object that no Python code
 // has.
 template <class Tensor>
@@ -138,7 +151,7 @@ bool is_stealable(const Tensor& t) {
            (!object || Py_REFCNT(object) == 1);
   };
   return has_one_holder(t) && (!t.is_view() || has_one_holder(t._base())) &&
-         holders_of(t.storage()) == 1 + t.is_view() && is_private(t.storage()) &&
+         holders_of(t.storage()) == 1 + t.is_view() && may_reuse(t.storage()) &&
          t.nbytes() == t.storage().nbytes();
 }
 

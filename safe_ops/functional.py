@@ -8,19 +8,19 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ._autograd import readers
-from ._kernels import layout
+from ._kernels import activations
 from ._ops import autograd, checks, compiled, constants, draws, fx, norm, scatter, stock
 from ._ops.attempts import (
     is_served,
     run_dropout,
     try_activation,
-    try_max_pool2d,
     try_node,
     try_scatter,
 )
 from ._ops.fill import fill
 from ._ops.inplace import prepare_write
-from ._ops.routing import Route, is_capturing_graph, is_recording, route, route_call
+from ._ops.pooling import try_max_pool2d
+from ._ops.routing import Route, is_capturing_graph, is_recording, route_call
 from ._torch import stock as original
 
 __all__ = [
@@ -345,8 +345,9 @@ def batch_norm_act(
         residual: a tensor that broadcasts with ``input``.
 
     The other arguments are those of :func:`torch.nn.functional.batch_norm`. It sums in another
-    order than stock, so the last digits differ. It saves ``input`` and the statistics, and with a
-    residual one bit per element.
+    order than stock, so the last digits differ. It saves ``input`` and the statistics. With a
+    residual, in eval mode or under saved-tensor hooks, it also saves one bit per element, or the
+    input of a smooth activation.
 
     >>> batch_norm_act(torch.tensor([[1.0], [3.0]]), None, None, training=True)
     tensor([[0.0000],
@@ -355,20 +356,9 @@ def batch_norm_act(
     op = "batch_norm_act"
     checks.check_tensor(op, "input", input)
     norm.check_activation(op, activation, negative_slope)
-    options: Any = running_mean, running_var, weight, bias, training, momentum, eps
-    slope = constants.plain(negative_slope)
-    # After a residual, only the sum itself can tell a smooth activation's slope.
-    fused = (
-        None if residual is not None and activation in original.SMOOTH_ACTIVATIONS else activation
-    )
-    out = norm.try_batch_norm(input, *options, fused, slope, residual, False, None)
-    if out is None:
-        if residual is not None:
-            norm.check_residual(op, input, residual)
-        out = stock.batch_norm_act(input, *options, None, slope, residual)  # type: ignore[call-arg]
-    elif fused == activation:
-        return out
-    return _activated(out, activation, slope)
+    statistics = norm.Statistics(running_mean, running_var, training, momentum)
+    chosen = activations.named(activation, constants.plain(negative_slope))
+    return norm.batch_norm(input, statistics, weight, bias, eps, chosen, residual)
 
 
 @_scripts_as(stock.group_norm_act)
@@ -394,20 +384,8 @@ def group_norm_act(
     op = "group_norm_act"
     checks.check_tensor(op, "input", input)
     norm.check_activation(op, activation, negative_slope)
-    options: Any = num_groups, weight, bias, eps
-    slope = constants.plain(negative_slope)
-    if norm.is_served(input):
-        out = norm.run_group_norm(input, *options, activation, slope, None, False, None)
-        if out is not None:
-            return out
-    return _activated(original.group_norm(input, *options), activation, slope)
-
-
-def _activated(out: Tensor, activation: str | None, slope: float) -> Tensor:
-    """For the new result of a norm that did not apply its activation."""
-    inplace = route(out) is Route.EAGER and layout.is_settled(out)
-    if activation == "leaky_relu":
-        return leaky_relu(out, slope, inplace)
-    if activation in ("relu", "relu6"):
-        return relu(out, inplace) if activation == "relu" else relu6(out, inplace)
-    return original.activation_named(out, activation, slope)
+    chosen = activations.named(activation, constants.plain(negative_slope))
+    out = norm.try_group_norm(input, num_groups, weight, bias, eps, chosen)
+    if out is None:
+        return norm.activated(original.group_norm(input, num_groups, weight, bias, eps), chosen)
+    return out

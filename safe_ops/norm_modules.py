@@ -5,23 +5,24 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ._fusion.calls import ACTIVATIONS, activation_in
+from ._fusion.calls import activation_in
 from ._fusion.kinds import KINDS
+from ._kernels.activations import ACTIVATIONS, NO_ACTIVATION, named
 from ._ops.forwards import runs_stocks_forward
 from ._ops.marks import SAFE, mark
-from ._ops.norm import as_layer, check_activation
+from ._ops.norm import advance, batch_norm, check_activation, check_residual
 from ._ops.routing import is_capturing_graph
-from .functional import batch_norm_act
 
 _TENSORS = "weight", "bias", "running_mean", "running_var", "num_batches_tracked"
 _SETTINGS = "num_features", "eps", "momentum", "affine", "track_running_stats"
 
 
 def _activation_layer(name: str | None, negative_slope: float) -> nn.Module:
-    if name is None or name == "gelu_tanh":
-        return nn.GELU("tanh") if name else nn.Identity()
-    cls = next(cls for cls, (known, _) in ACTIVATIONS.items() if known == name)
-    layer = cls(float(negative_slope)) if name == "leaky_relu" else cls()
+    if name is None:
+        return nn.Identity()
+    activation = named(name, float(negative_slope))
+    cls = ACTIVATIONS[activation.formula].layers[0]
+    layer = cls() if name == "relu6" else cls(**activation.arguments())
     return mark(layer) if cls in SAFE else layer
 
 
@@ -71,18 +72,21 @@ class BatchNormAct(nn.Module):
         if is_capturing_graph(x) or torch.compiler.is_dynamo_compiling():
             return None
         vars(self)["_has_had_residual"] = self._has_had_residual or residual is not None
-        norm, act = self.norm, self.act
+        norm: Any = self.norm
+        act = self.act
         if self._is_reverted or type(norm) is not self._stock or not runs_stocks_forward(norm):
             return None
-        name, slope, *_ = activation_in((act,))
-        if not (name or (type(act) is nn.Identity and runs_stocks_forward(act))):
+        activation, _ = activation_in((act,))
+        if not (
+            activation is not NO_ACTIVATION
+            or (type(act) is nn.Identity and runs_stocks_forward(act))
+        ):
             return None
         if x.dim() not in KINDS[self._stock.__name__].dims:
             return None  # Stock words the error.
-        options: Any = {"activation": name, "residual": residual}
-        return as_layer(
-            norm, lambda *state: batch_norm_act(x, *state, negative_slope=slope, **options)
-        )
+        if residual is not None:
+            check_residual(type(self).__name__, x, residual)
+        return batch_norm(x, advance(norm), norm.weight, norm.bias, norm.eps, activation, residual)
 
     def become_stock(self) -> None:
         """Become an ``nn.Sequential``, unless a caller needs the residual, which that lacks."""

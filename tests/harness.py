@@ -14,7 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from safe_ops._kernels import backends
-from safe_ops._saved import native
+from safe_ops._saved import native, stack
 
 from .forking import run_forked
 
@@ -84,7 +84,7 @@ def saved_bytes(function):
         storages[tensor.untyped_storage()._cdata] = tensor.untyped_storage()
         return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(*stack.as_exact(pack, lambda tensor: tensor)):
         result = function()
     return result, sum(storage.nbytes() for storage in storages.values())
 
@@ -96,7 +96,7 @@ def assert_equal(got, wanted, **options):
 
 class EmptyMode(TorchDispatchMode):
     """Under any dispatch mode stock picks other formulas for a few ops. So stock under this one is
-    the oracle for diagnose() and recompute() on the plain engine, where they are modes."""
+    the oracle for diagnose() on the plain engine, where it is a mode."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return func(*args, **kwargs or {})

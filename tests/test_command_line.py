@@ -35,7 +35,7 @@ def test_report_names_a_feature_that_fails_and_a_torch_that_is_untested():
     code = """
         import sys, torch
         from safe_ops import __main__, modules
-        del torch._lazy_clone
+        del torch._C._storage_Use_Count
         modules.relu = lambda x, inplace: x * 1
         torch.__version__ = type(torch.__version__)("2.99.0")
         sys.exit(__main__.main([]))
@@ -43,7 +43,7 @@ def test_report_names_a_feature_that_fails_and_a_torch_that_is_untested():
     out = forked(code=code, status=1, SAFE_OPS_BACKEND="torch").stdout
     assert "self-check FAILED" in out and "passed" not in out and "This torch is newer" in out
     assert "the Safe modules: RuntimeError: its gradient differs" in out and "the ops" not in out
-    assert "protect() cannot run on torch 2.99.0, which lacks torch._lazy_clone" in out
+    assert "protect() cannot run on torch 2.99.0, which lacks torch._C._storage_Use_Count" in out
 
 
 def test_newest_tested_torch_is_the_one_that_is_pinned():

@@ -25,7 +25,7 @@ NATIVE = [
     "CHEAP_OP_LISTENER",
     "STORAGE_RESIZE",
 ]
-PLAIN = ["SHARED_RESIZE", "COPY_ON_WRITE", "DISPATCH_MODE"]
+PLAIN = ["DISPATCH_MODE"]
 GUARDS = {"protect", "diagnose"}
 BLOCKS = {*GUARDS, "recompute"}
 # The features that must refuse to start without each of the other hooks. The rest must still work.
@@ -35,10 +35,10 @@ USERS = {
     **dict.fromkeys(
         ["SAVED_TENSOR_HOOKS", "HOOK_STACK_FUNCTIONS", "SAVED_TENSORS_PROPERTY"], BLOCKS
     ),
-    **dict.fromkeys(["SAVE_FOR_BACKWARD", "SHARED_RESIZE", "COPY_ON_WRITE"], BLOCKS),
+    **dict.fromkeys(["SAVE_FOR_BACKWARD"], BLOCKS),
     **dict.fromkeys(["SPLIT_OPS", "BACKWARD_HOOK_SETUP"], frozenset({"protect"})),
     "FUNCTION_MODE": {"diagnose"},
-    "DISPATCH_MODE": {"diagnose", "recompute"},
+    "DISPATCH_MODE": {"diagnose"},
 }
 
 
@@ -51,14 +51,14 @@ def outcomes(names, backend):
 @needs_posix
 def test_native_hook_that_is_never_called_gives_the_plain_engine_and_one_warning():
     names = [name for name in NATIVE if hooks.TABLE[name].applies and HAS_NATIVE_ENGINE]
-    if not hooks.HAS_STORAGE_CALLBACK:  # recompute() is on the plain engine in any case.
-        names = [name for name in names if name not in NATIVE[-2:]]
     found = outcomes(names, None)
     assert list(found) == names
     for name, by_feature in found.items():
         texts = [text for listed in by_feature.values() for text in listed]
         assert texts and all(len(listed) <= 1 for listed in by_feature.values()), name
-        assert all("plain engine" in text and hooks.TABLE[name].target in text for text in texts)
+        for feature, listed in by_feature.items():
+            words = "all that stock PyTorch keeps" if feature == "recompute" else "plain engine"
+            assert all(words in text and hooks.TABLE[name].target in text for text in listed)
 
 
 @pytest.mark.slow
@@ -67,13 +67,17 @@ def test_native_hook_that_is_never_called_gives_the_plain_engine_and_one_warning
 def test_any_other_hook_that_is_never_called_stops_its_feature(backend):
     names = [name for name in hooks.TABLE if name not in NATIVE and (backend or name not in PLAIN)]
     names = [name for name in names if hooks.TABLE[name].probe]  # No result rests on the others.
-    if not (hooks.HAS_STORAGE_CALLBACK and hooks.SHARED_RESIZE.applies):
-        names = [name for name in names if name != "SHARED_RESIZE"]  # The CPU can do without it.
     found = outcomes(names, backend)
     assert list(found) == names and len(names) >= 13
     for name, by_feature in found.items():
+        # It stands on no hook where it cannot run, and says so instead of refusing.
+        warned = by_feature.pop("recompute")
+        if not backend and HAS_NATIVE_ENGINE:
+            assert len(warned) == ("recompute" in USERS[name]), name
+            assert all(hooks.TABLE[name].target in text for text in warned)
         texts = [text for listed in by_feature.values() for text in listed]
-        assert {feature for feature, listed in by_feature.items() if listed} == USERS[name], name
+        refused = {feature for feature, listed in by_feature.items() if listed}
+        assert refused == USERS[name] - {"recompute"}, name
         for text in texts:
             assert re.match(r"RuntimeError: safe_ops\.\w+\(\) cannot run on torch", text), text
             assert hooks.TABLE[name].target in text
@@ -84,6 +88,7 @@ def test_first_use_passes_in_any_state_and_starts_nothing(backend):
     code = """
         import sys, warnings, torch, safe_ops
         warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", ".*recompute.* because it needs")
         seen, state = [], torch.get_rng_state()
         torch.nn.modules.module.register_module_forward_hook(lambda *args: seen.append(args))
         torch.set_default_dtype(torch.float64)
@@ -126,3 +131,20 @@ def test_docs_list_just_the_hooks_that_stay():
     section = page.partition("### Hooks that stay")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| (.*?) \| (.*?) \|$", section, re.MULTILINE)[1:]
     assert rows == [(hook.target, hook.when) for hook in hooks.TABLE.values() if hook.stays]
+
+
+@pytest.mark.parametrize("cause", ["extension", "torch"])
+def test_recompute_that_cannot_run_warns_once_and_keeps_what_stock_keeps(cause):
+    code = """
+        import sys, warnings, torch, safe_ops
+        from safe_ops._saved import native
+        native.IS_SUPPORTED = sys.argv[1] == "extension"
+        warnings.simplefilter("always")
+        for _ in range(2):
+            with safe_ops.recompute():
+                out = (kept := torch.ones(4096, requires_grad=True).sin()).sin()
+            assert out.grad_fn._saved_self.data_ptr() == kept.data_ptr()
+    """
+    warned = forked(cause, code=code, SAFE_OPS_BACKEND="torch").stderr
+    assert warned.count("will keep all that stock PyTorch keeps") == 1
+    assert ("C++ extension" if cause == "extension" else "torch 2.11 or later") in warned

@@ -19,7 +19,7 @@ import safe_ops
 from safe_ops import InplaceError, diagnose, protect, recompute
 from safe_ops._memory.allocations import live_and_peak
 
-from .harness import DTYPES, HEARS_EVERY_POINTER, assert_same, needs_native_engine
+from .harness import DTYPES, assert_same, needs_native_engine
 from .table import each_op, stock_of
 
 pytestmark = pytest.mark.filterwarnings("error::safe_ops.StaleParameterWarning")
@@ -62,7 +62,7 @@ def test_kernel_that_only_asks_for_a_pointer_inside_a_checkpoint(extension, bloc
 
 
 @needs_native_engine
-@pytest.mark.skipif(not HEARS_EVERY_POINTER, reason="recompute() is on the plain engine")
+@needs_native_engine
 @pytest.mark.parametrize("writes", [False, True])
 def test_reading_a_source_through_numpy_costs_no_more_than_stock(writes):
     def program():

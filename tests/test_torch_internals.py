@@ -1,7 +1,6 @@
 """torch's private names: all in one module, and each still doing what that module expects."""
 
 import ast
-import functools
 import inspect
 import json
 import re
@@ -19,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from safe_ops import _torch as internals
 from safe_ops._autograd import graph, slots
 
-from .harness import ROOT, TORCHSCRIPT, EmptyMode, needs_posix, python
+from .harness import ROOT, EmptyMode, needs_posix, python
 
 FOLDER = Path(internals.__file__).parent
 TREE = ast.parse("".join((FOLDER / name).read_text() for name in ("core.py", "private.py")))
@@ -79,28 +78,6 @@ class Recorder(internals.DispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.seen.append(func)
         return func(*args, **kwargs or {})
-
-
-def test_usual_keys_are_those_of_a_new_tensor_and_thread():
-    keys = torch._C._dispatch_keys(torch.ones(2)), torch._C._dispatch_tls_local_include_set()
-    assert internals.core._usual_keys() == tuple(each.raw_repr() for each in keys)
-
-
-def test_unwatched_cpu_tensor():
-    x, seen = torch.ones(2), []
-    probe = functools.partial(internals.is_unwatched_cpu_tensor, x)
-    for watcher in (
-        Recorder(),
-        torch.device("cpu"),
-        forward_ad.dual_level(),
-        torch.profiler.profile(),
-    ):
-        assert within(watcher, probe) == (True, False)
-    torch.func.grad(lambda y: (seen.append(probe()), y.sum())[1])(x)
-    TORCHSCRIPT.trace(lambda y: (seen.append(probe()), y + 1)[1], x, check_trace=False)
-    assert seen == [False, False]
-    for other in (x.to("meta"), x.to_sparse(), (x * 1j).conj().imag):
-        assert not internals.is_unwatched_cpu_tensor(other)
 
 
 def test_probes_of_transforms_and_tracers():
@@ -211,9 +188,9 @@ def test_what_a_backward_knows_of_itself():
 def test_hook_stack_is_reached_through_the_names_that_are_routed():
     calls, pair = [], (torch.clone, torch.detach)
     with torch.autograd.graph.saved_tensors_hooks(*pair):
-        assert internals.top_hooks() == pair and internals.may_have_hooks()
+        assert internals.top_hooks() == pair
         assert internals.active_unpack_hook() is pair[1]
-    assert not internals.may_have_hooks()
+    assert internals.top_hooks() is None
     disabled = torch.autograd.graph.disable_saved_tensors_hooks
     assert within(disabled("no"), internals.hooks_are_allowed) == (True, False)
     names = internals.HookStack._fields
@@ -360,7 +337,7 @@ def test_no_other_module_uses_a_private_name_of_torch():
                 assert not re.search(r"torch[\w.]*\._", ast.unparse(node)), f"{path}:{node.lineno}"
 
 
-def test_copy_on_write_and_who_holds_a_tensor():
+def test_who_holds_a_tensor():
     x = torch.ones(4)
     alone = internals.tensors_on(x.untyped_storage()), internals.holders_of(x)
     view = x[1:]
@@ -370,10 +347,6 @@ def test_copy_on_write_and_who_holds_a_tensor():
         2,
         2,
     )
-    copy = internals.copy_on_write(x)
-    assert internals.is_copy_on_write(x) and internals.address_of(copy) == internals.address_of(x)
-    x.add_(1)
-    assert not internals.is_copy_on_write(x) and copy.sum() == 4
     assert internals.address_of(x) == x.data_ptr()
 
 
@@ -479,12 +452,6 @@ def test_function_modes_are_whole_after_an_interrupt(monkeypatch):
     assert found == modes[::-1]
 
 
-def test_mkldnn_flag_is_set_alone():
-    with torch.backends.mkldnn.flags(enabled=False, deterministic=True, allow_tf32=None):
-        internals.set_mkldnn_enabled(True)
-        assert torch.backends.mkldnn.enabled and torch.backends.mkldnn.deterministic
-
-
 @pytest.mark.parametrize("later", ["ours", "foreign", "on another thread"])
 def test_mode_that_ends_before_a_later_one_leaves_no_flag_set(later):
     is_flagged = torch.utils._python_dispatch.is_in_torch_dispatch_mode
@@ -515,12 +482,13 @@ def test_what_fuse_asks_about_a_module_call():
     assert not internals.is_plain_call(layer)
 
 
-def test_calls_are_watched_by_foreign_function_modes_only():
-    probe = internals.are_calls_unwatched
-    assert within(torch.overrides.BaseTorchFunctionMode(), probe) == (True, False)
-    assert (
-        within(torch.device("cpu"), probe) == within(internals.PassiveMode(), probe) == (True, True)
-    )
+def test_only_foreign_modes_are_counted():
+    probe = internals.count_modes
+    assert within(torch.overrides.BaseTorchFunctionMode(), probe) == ((0, 0), (1, 0))
+    assert within(EmptyMode(), probe) == ((0, 0), (0, 1))
+    selective = torch.utils.checkpoint.create_selective_checkpoint_contexts([])
+    for passive in (torch.device("cpu"), internals.PassiveMode(), *selective):
+        assert within(passive, probe) == ((0, 0), (0, 0))
 
 
 def test_what_the_chunked_loss_asks():

@@ -30,6 +30,9 @@ jobs:
           - torch: -r requirements.txt
             python: "3.15"
             targets: test-install
+          - torch: torch==2.11.0
+            python: "3.12"
+            targets: test
           - torch: torch==2.8.0
             python: "3.10"
             targets: test

@@ -31,17 +31,17 @@ enum Statistic { kCenter, kScale, kOffset, kInvstd, kRemainder, kStatistics };
 // of x. gated gets that of the activation's input. The slope is read from mask if there
 // is one, and is otherwise found again from x.
 struct Norm {
+  Call act;
   DType dtype;
-  Act act;
   Source source;
   int32_t has_narrow_parameters;  // Of x's type, and not of the type of arithmetic.
   int64_t samples, outer, channels, inner, group;
   // The device chooses these: into how many shares each channel's sums are split, and
   // the bytes of a run in the mask.
   int64_t parts, run_bytes;
-  double slope, momentum, eps;
+  double momentum, eps;
   const void* x;
-  void* statistics;  // A GPU takes null for a norm that changes nothing.
+  void* statistics;
   double* scratch;
   // Any of these may be null.
   const void *other, *weight, *bias;
@@ -49,6 +49,8 @@ struct Norm {
   uint8_t* mask;
 
   SAFE_OPS_INLINE bool trains() const { return source == Source::kBatch; }
+  SAFE_OPS_INLINE bool is_smooth() const { return Formulas::is_smooth(act.formula); }
+  SAFE_OPS_INLINE bool clamps() const { return Formulas::clamps(act.formula); }
   SAFE_OPS_INLINE bool is_batch_norm() const { return samples == 1 && group == 1; }
   SAFE_OPS_INLINE bool has_parameter_gradients() const {
     return grad_weight || grad_bias;

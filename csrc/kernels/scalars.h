@@ -18,8 +18,17 @@ using uintptr_t = uint64_t;
 // must not be left with an AVX-512 copy of a function that the plain loops call.
 #ifdef __CUDACC__
 #define SAFE_OPS_INLINE __host__ __device__ __forceinline__
+#define SAFE_OPS_LAMBDA
 #else
 #define SAFE_OPS_INLINE inline __attribute__((always_inline))
+#define SAFE_OPS_LAMBDA __attribute__((always_inline))
+#endif
+
+// For a template that is given the host's lambdas as well as the device's.
+#if defined(__CUDACC__) && !defined(__CUDACC_RTC__)
+#define SAFE_OPS_ANY_CALLER _Pragma("nv_exec_check_disable")
+#else
+#define SAFE_OPS_ANY_CALLER
 #endif
 
 namespace safe_ops {

@@ -113,15 +113,6 @@ bool takes(const at::Tensor& x, const Call& call, const at::Tensor& operand) {
          (operand.sizes() == x.sizes() || x.numel() <= kMostSpeltOut);
 }
 
-// The same activation in the fused norm's kernels, if they have it.
-Act act_of(const Call& call) {
-  if (call.formula == Formulas::code<Relu>()) return Act::kRelu;
-  if (call.formula == Formulas::code<LeakyRelu>()) return Act::kLeakyRelu;
-  const bool is_relu6 =
-      call.formula == Formulas::code<Hardtanh>() && call.a == 0 && call.b == 6;
-  return is_relu6 ? Act::kRelu6 : Act::kNone;
-}
-
 // A tensor with the strides of stock's result, or undefined if Python must find those.
 at::Tensor empty_result(const at::Tensor& x, Strides strides) {
   if (strides == Strides::kComposite && !is_settled(x)) return {};
@@ -165,9 +156,6 @@ void watch_as_stock(readers::Watch& watch, int formula, bool inplace,
 
 at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
                         const at::Tensor& operand, const at::Tensor* saved) {
-  if (const Act act = act_of(call); act != Act::kNone)
-    if (at::Tensor out = try_after_norm(x, act, call.a, inplace); out.defined())
-      return out;
   if (!takes(x, call, operand)) return {};
   const Traits& traits = traits_of(call.formula);
   const at::Tensor other = traits.binary ? operand : at::Tensor();

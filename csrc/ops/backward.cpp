@@ -48,9 +48,13 @@ bool is_plain(const at::Tensor& t) {
   return is_ordinary(t) && !t._fw_grad(0).defined();
 }
 
+bool is_served_under_modes(const at::Tensor& x) {
+  return is_plain(x) && served_devices[x.device()] && kernel_type(x.scalar_type()) &&
+         thread_is_untraced();
+}
+
 bool is_served(const at::Tensor& x) {
-  return is_plain(x) && served_devices[x.device()] && thread_is_plain() &&
-         kernel_type(x.scalar_type());
+  return thread_is_plain() && is_served_under_modes(x);
 }
 
 void describe_producer(const at::Tensor& x, bool saves, bool saves_result) {
@@ -75,9 +79,8 @@ bool is_recording() {
          !c10::impl::tls_is_dispatch_key_excluded(DispatchKey::AutogradFunctionality);
 }
 
-// On a GPU another stream could still be reading it.
 bool is_spent(const at::Tensor& grad) {
-  return grad.is_cpu() && is_sole_reference(grad) && is_private(grad.storage()) &&
+  return is_sole_reference(grad) && may_reuse(grad.storage()) &&
          !grad.requires_grad() && !grad.is_inference();
 }
 
@@ -155,21 +158,13 @@ variable_list Backward::apply(variable_list&& grads) {
   const at::Tensor grad = std::move(grads[0]);
   variable_list results(num_outputs());
   if (!grad.defined()) return results;
-  gradients(grad, unpacked(), wanted(), results);
-  return results;
-}
-
-Backward::Tensors Backward::unpacked() const {
   Tensors kept;
   for (const auto& variable : kept_) kept.push_back(variable.unpack());
   watch.check(*this, kept_[0]);
-  return kept;
-}
-
-Backward::Wanted Backward::wanted() const {
   Wanted wanted;
   for (size_t i = 0; i < num_outputs(); ++i) wanted[i] = task_should_compute_output(i);
-  return wanted;
+  gradients(grad, kept, wanted, results);
+  return results;
 }
 
 at::Tensor zeros_with(const autograd::Edge& edge, const at::Tensor& like) {

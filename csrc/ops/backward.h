@@ -86,18 +86,11 @@ class Backward : public autograd::Node {
   virtual void gradients(const at::Tensor& grad, const Tensors& kept, Wanted wanted,
                          autograd::variable_list& results) const = 0;
 
-  // The saved tensors, once the watch has passed.
-  Tensors unpacked() const;
-  Wanted wanted() const;
-  // Another node, whose saved tensors gradients() needs after its own.
-  virtual Backward* lender() const { return nullptr; }
-
  private:
   // The node that made the input of an op in place, which Python may have seen. Such a
   // node is freed by recursion, and a long chain would overflow the stack. So this one
   // frees it in a loop.
   NodePointer producer_;
-  std::vector<autograd::SavedVariable*> variables();
   c10::SmallVector<autograd::SavedVariable, 2> kept_;
 };
 

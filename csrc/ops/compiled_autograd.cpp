@@ -8,17 +8,9 @@ namespace safe_ops {
 
 namespace compiled = torch::dynamo::autograd;
 
-std::vector<autograd::SavedVariable*> Backward::variables() {
-  std::vector<autograd::SavedVariable*> all;
-  for (Backward* node = this; node; node = node->lender())
-    for (auto& variable : node->kept_) all.push_back(&variable);
-  return all;
-}
-
 void Backward::compiled_args(compiled::CompiledNodeArgs& args) const {
   watch.check(*this, kept_[0]);
-  for (const Backward* node = this; node; node = node->lender())
-    for (const auto& variable : node->kept_) args.collect(variable, false);
+  for (const auto& variable : kept_) args.collect(variable, false);
   args.collect(name());
   for (const int64_t setting : settings()) args.collect(setting);
 }
@@ -27,9 +19,9 @@ autograd::variable_list Backward::apply_with_saved(
     const autograd::variable_list& grads, compiled::SwapSavedVariables& saved) {
   std::vector<c10::IValue> tensors;
   std::vector<bool> are_defined;
-  for (auto* variable : variables()) {
-    saved.before(*variable);
-    at::Tensor t = variable->unpack();
+  for (auto& variable : kept_) {
+    saved.before(variable);
+    at::Tensor t = variable.unpack();
     are_defined.push_back(t.defined());
     if (t.defined()) tensors.emplace_back(std::move(t));
   }
@@ -60,7 +52,7 @@ autograd::variable_list Backward::apply_with_saved(
           compiled::get_input_metadata(next_edges()));
   auto results = compiler->call_function(saved.get_py_compiler(), "apply_functional",
                                          function, grads, tensors, metadata);
-  for (auto* variable : variables()) saved.after(*variable);
+  for (auto& variable : kept_) saved.after(variable);
   return results;
 }
 

@@ -19,7 +19,6 @@
 #include <unistd.h>
 #endif
 
-#include "../hash.h"
 #include "../kernels/cpu/loops.h"
 #include "../kernels/cpu/norm_schedule.h"
 
@@ -186,16 +185,6 @@ void bernoulli(const at::Generator& generator, double p, uint8_t* flags,
   data.next_ = kTwisterWords - twister.unread;
   engine.set_data(data);
   source->set_engine(engine);
-}
-
-uint64_t checksum(const char* bytes, int64_t count) {
-  constexpr int64_t kPiece = 1 << 16;
-  std::atomic<uint64_t> total{0};
-  spread_range(ceil_div(count, kPiece), kPiece / 4, [&](int64_t begin, int64_t end) {
-    for (int64_t at = begin * kPiece; at < end * kPiece; at += kPiece)
-      total += mixed(at, hash(bytes + at, least(kPiece, count - at)));
-  });
-  return total;
 }
 
 const char* instruction_set() { return loops().name; }

@@ -12,9 +12,6 @@ extern const Kernels kernels;
 // does.
 void bernoulli(const at::Generator& generator, double p, uint8_t* flags, int64_t count);
 
-// The same for any number of threads.
-uint64_t checksum(const char* bytes, int64_t count);
-
 // The instruction set in use: "avx512", "avx2", "neon" or "plain".
 const char* instruction_set();
 

@@ -50,16 +50,15 @@ PYBIND11_MODULE(safe_ops_cpu, module) {
   kernel("fold", [](const at::Tensor& places, int64_t bits, const at::Tensor& packed,
                     bool unfolds) { fold(places, bits, packed, unfolds); });
 
-  kernel("norm", [](const std::string& act, double slope, int source, double momentum,
-                    double eps, int64_t samples, int64_t group, bool is_backward,
-                    const std::array<Optional, 12>& given) {
+  kernel("norm", [](std::string_view act, double a, double b, int source,
+                    double momentum, double eps, int64_t samples, int64_t group,
+                    bool is_backward, const std::array<Optional, 12>& given) {
     const auto at = [&](int i) { return given[i].value_or(at::Tensor()); };
     const at::DimVector shape = shape_of(given[0].value());
     TORCH_CHECK(shape.size() == 3, "safe_ops: a norm has three dimensions");
     (is_backward ? norm_backward : norm)({{shape[0], shape[1], shape[2]},
-                                          act_named(act),
+                                          {code_of(act), a, b},
                                           Source(source),
-                                          slope,
                                           momentum,
                                           eps,
                                           samples,
@@ -77,7 +76,8 @@ PYBIND11_MODULE(safe_ops_cpu, module) {
                                                  : "block";
       table[t.name] = py::dict(
           py::arg("backward") = traits_of(t.backward).name, py::arg("gate") = gate,
-          py::arg("activation") = t.sets_bit, py::arg("binary") = t.binary);
+          py::arg("activation") = t.sets_bit, py::arg("binary") = t.binary,
+          py::arg("smooth") = t.smooth, py::arg("follows_norm") = t.follows_norm);
     }
     return table;
   });

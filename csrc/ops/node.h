@@ -12,6 +12,10 @@ namespace safe_ops {
 void serve(c10::Device device, bool served);
 // Whether this is a float tensor on such a device, in an ordinary eager call.
 bool is_served(const at::Tensor& x);
+// The same, but a dispatch mode may be active. The norms and pooling have no Python
+// twin that saves the same tensors, which a checkpoint needs, so they stay under a
+// mode.
+bool is_served_under_modes(const at::Tensor& x);
 
 // Whether the node that made x may have saved it. If so, Python must hand that node a
 // copy before it asks for an op in place.
@@ -43,23 +47,21 @@ at::Tensor try_max_pool(const at::Tensor& x, const Window& window, bool ceil_mod
 // Any tensor but x may be undefined.
 struct NormInputs {
   at::Tensor x, weight, bias, residual, mean, var;
-  int64_t groups =
-      0;  // For a group norm. It then trains, and has no running statistics.
 };
-// What has become of the outputs of one layer that fuse() has marked.
-struct NormLayer {
-  std::atomic<bool> ran, activated;  // For memory_report().
-  // A checksum costs a pass, so it is given up for good once an output has gone
-  // elsewhere, unless one has gone to a smooth activation. A checkpoint's second run
-  // then chooses as its first did.
-  std::atomic<bool> fed_smooth, fed_other;
-  bool may_feed_smooth() const { return fed_smooth || !fed_other; }
+// The op of stock's that a fused norm stands for. It decides which tensors backward
+// checks, and the strides of the result.
+enum class NormKind { kBatch, kFrozen, kGroup, kInstance };
+// fused_norm() in safe_ops/_ops/norm.py says what these mean.
+struct NormOptions {
+  NormKind kind;
+  int64_t groups;
+  double momentum, eps;
+  Call act;
+  bool training, inplace, is_marked, saves_exactly;
 };
-// With a layer and no activation, the activation may come later, through the next.
-at::Tensor try_norm(NormInputs inputs, bool training, double momentum, double eps,
-                    std::string_view activation, double slope, bool inplace,
-                    const std::shared_ptr<NormLayer>& layer);
-at::Tensor try_after_norm(const at::Tensor& y, Act act, double slope, bool inplace);
+at::Tensor try_norm(NormInputs inputs, const NormOptions& options);
+// Whether x is the output of a norm that fuse() has marked, or a sum with one.
+bool follows_marked_norm(const at::Tensor& x);
 void define_norm_operators();
 
 }  // namespace safe_ops

@@ -1,7 +1,6 @@
 #include "norm.h"
 
 #include <ATen/OpMathType.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <bit>
 
@@ -41,11 +40,12 @@ bool takes_groups(const at::Tensor& x, int64_t groups) {
           (x.suggest_memory_format() == at::MemoryFormat::Contiguous));
 }
 
-bool takes(const NormInputs& in, bool trains, double eps, Act act) {
+bool takes(const NormInputs& in, const NormOptions& options) {
+  const bool trains = options.training;
+  const double eps = options.eps;
   const at::Tensor &x = in.x, &residual = in.residual;
-  if (!is_norm_served(x) || x.dim() < 2 || !x.numel() ||
-      !(trains ? eps > 0 : eps >= 0) || (trains && x.numel() == x.size(1)) ||
-      (in.groups && !takes_groups(x, in.groups)))
+  if (!(trains ? eps > 0 : eps >= 0) || (trains && x.numel() == x.size(1)) ||
+      (options.groups && !takes_groups(x, options.groups)))
     return false;
   if (in.mean.defined() != in.var.defined() || !(trains || in.mean.defined()))
     return false;
@@ -66,135 +66,104 @@ bool takes(const NormInputs& in, bool trains, double eps, Act act) {
       order[1] != 1 && (x.size(1) == 1 || x.numel() == x.size(0) * x.size(1));
   if (is_in_both || (!x.is_cpu() && !has_results_strides(x))) return false;
   return !residual.defined() ||
-         (is_plain(residual) && !is_smooth(act) && residual.sizes() == x.sizes() &&
+         (is_plain(residual) && residual.sizes() == x.sizes() &&
           residual.scalar_type() == x.scalar_type() &&
           residual.device() == x.device() &&
           (has_results_strides(residual) || !std::ranges::count(x.sizes(), 1)));
 }
 
+// A CPU transposes a row at a time, within its cache, in half the time of one copy.
+at::Tensor contiguous(const at::Tensor& t) {
+  if (!t.is_cpu() || t.dim() < 4 || t.stride(1) != 1 ||
+      std::ranges::count(t.sizes().slice(1), 1))
+    return t.contiguous();
+  return t.movedim(1, -2).contiguous().movedim(-2, 1).contiguous();
+}
+
+// Stock's group and instance norms save such a copy, so the original may be
+// overwritten.
+at::Tensor as_stock_saves(const at::Tensor& x, const NormOptions& options) {
+  if (options.kind != NormKind::kInstance || x.is_contiguous())
+    return options.groups ? x.contiguous(x.suggest_memory_format()) : x;
+  // With an activation at hand, the layout changes last. Backward then has no need to.
+  if (options.act.formula == kNoActivation.formula) return contiguous(x);
+  return x.clone(x.suggest_memory_format());
+}
+
+struct NormBackward final : Backward {
+  NormCall call{};
+  at::ScalarType parameter_type{};
+  bool is_marked = false;  // It is of a layer that fuse() has marked, and runs alone.
+
+  std::string name() const override {
+    return call.is_batch_norm() ? "SafeBatchNormActBackward"
+                                : "SafeGroupNormActBackward";
+  }
+  std::vector<int64_t> settings() const override {
+    const auto bits = [](double value) { return std::bit_cast<int64_t>(value); };
+    return {call.act.formula,    bits(call.act.a), bits(call.act.b), int(call.source),
+            int(parameter_type), call.group,       bits(call.eps)};
+  }
+  NodePointer blank() const override {
+    const auto node = make_node<NormBackward>();
+    node->call = call;
+    node->parameter_type = parameter_type;
+    return node;
+  }
+  void gradients(const at::Tensor& grad, const Tensors& kept, Wanted wanted,
+                 autograd::variable_list& results) const override {
+    norm_gradients(grad,
+                   {call, parameter_type, kept[0], kept[1], kept[2], kept[3], kept[4],
+                    next_edges()},
+                   wanted, results);
+  }
+};
+
+bool is_marked_norm(const NodePointer& pointer) {
+  const autograd::Node* node = pointer.get();
+  return node && typeid(*node) == typeid(NormBackward) &&
+         static_cast<const NormBackward*>(node)->is_marked;
+}
+
 }  // namespace
 
-std::vector<int64_t> NormBackward::settings() const {
-  return {int(call.act),
-          int(call.source),
-          int(parameter_type),
-          call.group,
-          std::bit_cast<int64_t>(call.slope),
-          std::bit_cast<int64_t>(call.eps)};
-}
-
-NodePointer NormBackward::blank() const {
-  const auto node = make_node<NormBackward>();
-  node->call = call;
-  node->parameter_type = parameter_type;
-  return node;
-}
-
-SavedNorm NormBackward::saved(at::ArrayRef<at::Tensor> kept) const {
-  return {kept[kKeptStatistics],
-          kept[kKeptInput],
-          kept[kKeptWeight],
-          kept[kKeptOrder],
-          call.source == Source::kBatch,
-          call.eps,
-          call.group,
-          num_outputs() ? next_edge(kBias) : autograd::Edge()};
-}
-
-bool NormBackward::is_gradient_unseen() {
-  if (autograd::get_current_graph_task_id() < 0 || !tensor_pre_hooks().empty() ||
-      !retains_grad_hooks().empty() || !pre_hooks().empty() || !post_hooks().empty())
-    return false;
-  const auto* plan = autograd::get_current_graph_task_exec_info();
-  if (!plan || plan->empty()) return true;
-  const auto found = plan->find(this);
-  return found != plan->end() && found->second.needed_ && !found->second.captures_;
-}
-
-void NormBackward::leave(Share share) {
-  const std::lock_guard<std::mutex> lock(mutex_);
-  waiting_[autograd::get_current_graph_task_id()].shares.push_back(std::move(share));
-}
-
-Backward::Tensors NormBackward::lend() {
-  const std::lock_guard<std::mutex> lock(mutex_);
-  const int backward = autograd::get_current_graph_task_id();
-  if (backward < 0) return unpacked();
-  Tensors& kept = waiting_[backward].kept;
-  return kept.empty() ? kept = unpacked() : kept;
-}
-
-autograd::variable_list NormBackward::apply(autograd::variable_list&& grads) {
-  const std::lock_guard<std::mutex> lock(mutex_);
-  autograd::variable_list results(num_outputs());
-  Waiting waiting;
-  if (auto entry = waiting_.extract(autograd::get_current_graph_task_id()))
-    waiting = std::move(entry.mapped());
-  auto& [shares, kept] = waiting;
-  if (shares.empty() && !grads[0].defined()) return results;
-  if (kept.empty()) kept = unpacked();
-  if (layer && shares.empty()) layer->fed_other = true;
-  if (grads[0].defined())
-    shares.push_back({std::move(grads[0]), kept[kKeptMask], {}, call.act, call.slope});
-  const SavedNorm norm = saved(kept);
-  if (shares.size() > 1) {
-    at::Tensor total;
-    for (const Share& share : shares) {
-      const at::Tensor grad = gated(share, norm, next_edges());
-      total = total.defined() ? total.add(grad) : grad;
-    }
-    shares.clear();
-    shares.push_back({std::move(total), {}, {}, Act::kNone, 0});
-  }
-  norm_gradients(shares[0], norm, next_edges(), parameter_type, wanted(), results);
-  return results;
-}
-
-void NormBackward::gradients(const at::Tensor& grad, const Tensors& kept, Wanted wanted,
-                             autograd::variable_list& results) const {
-  norm_gradients({grad, kept[kKeptMask], {}, call.act, call.slope}, saved(kept), {},
-                 parameter_type, wanted, results);
-}
-
-void watch_as_stock(readers::Watch& watch, Act act, bool inplace, const at::Tensor& x,
-                    const at::Tensor& out) {
-  // Stock's smooth activations save what its hardtanh does.
-  const int formula = act == Act::kRelu        ? Formulas::code<Relu>()
-                      : act == Act::kLeakyRelu ? Formulas::code<LeakyRelu>()
-                                               : Formulas::code<Hardtanh>();
-  if (act != Act::kNone) watch_as_stock(watch, formula, inplace, x, out, {});
+// Only the graph decides this, so that a checkpoint's second run chooses as its first.
+bool follows_marked_norm(const at::Tensor& x) {
+  const NodePointer maker = x.is_view() ? nullptr : x.grad_fn();
+  return is_marked_norm(maker) ||
+         (maker && is_sum(*maker.get()) &&
+          std::ranges::any_of(maker->next_edges(), is_marked_norm,
+                              &autograd::Edge::function));
 }
 
 void serve_norms(c10::Device device, bool served) { norm_devices[device] = served; }
 
-// Unlike the other ops, this one has no Python twin with the same bits and the same
-// saved tensors. So it stays under a dispatch mode, which a checkpoint may need.
 bool is_norm_served(const at::Tensor& x) {
-  return is_plain(x) && norm_devices[x.device()] && kernel_type(x.scalar_type()) &&
-         thread_is_untraced();
+  return is_served_under_modes(x) && norm_devices[x.device()];
 }
 
-at::Tensor try_norm(NormInputs in, bool training, double momentum, double eps,
-                    std::string_view activation, double slope, bool inplace,
-                    const std::shared_ptr<NormLayer>& layer) {
-  // Stock's group norm saves this copy, so the original may be overwritten.
-  if (in.groups && is_norm_served(in.x))
-    in.x = in.x.contiguous(in.x.suggest_memory_format());
-  const Act act = act_named(activation);
-  const auto parameter_type =
-      takes(in, training, eps, act) ? type_of_parameters(in) : std::nullopt;
-  if (!parameter_type) return {};
-  const NormCall call = norm_call(in.x, in.groups, training, momentum, eps, act, slope);
+at::Tensor try_norm(NormInputs in, const NormOptions& options) {
+  if (!is_norm_served(in.x) || in.x.dim() < 2 || !in.x.numel()) return {};
   const auto learns = [](const at::Tensor& t) {
     return t.defined() && t.requires_grad();
   };
   const bool record = is_recording() && (learns(in.x) || learns(in.weight) ||
                                          learns(in.bias) || learns(in.residual));
-  // A frozen norm is affine, so its backward needs nothing of x but the slope.
-  const bool keeps_weight = training || learns(in.weight);
-  const bool keeps_input = keeps_weight || is_smooth(call.act);
-  const bool keeps_mask =
-      record && call.act != Act::kNone && (in.residual.defined() || !keeps_input);
+  // Backward can find the slope again from x, which is right only while x is exact and
+  // unwritten. So it does that only where stock's gradient depends on x as well.
+  const bool finds_slope = options.training && options.saves_exactly &&
+                           (learns(in.x) || learns(in.weight)) &&
+                           !in.residual.defined();
+  const bool is_activated = options.act.formula != kNoActivation.formula;
+  const bool keeps_mask = record && is_activated && !finds_slope;
+  const bool is_frozen = options.kind == NormKind::kFrozen;
+  if ((keeps_mask && Formulas::is_smooth(options.act.formula)) ||
+      (is_frozen && learns(in.weight)))
+    return {};
+  in.x = as_stock_saves(in.x, options);
+  const auto parameter_type =
+      takes(in, options) ? type_of_parameters(in) : std::nullopt;
+  if (!parameter_type) return {};
 
   decltype(make_node<NormBackward>()) node;
   if (record) {
@@ -202,31 +171,35 @@ at::Tensor try_norm(NormInputs in, bool training, double momentum, double eps,
     node->set_next_edges(
         autograd::collect_next_edges(in.x, in.weight, in.bias, in.residual));
   }
-  const Order order = norm_order(in.x);
+  const NormCall call = norm_call(in.x, options.groups, options.training,
+                                  options.momentum, options.eps, options.act);
+  const bool is_instance = options.kind == NormKind::kInstance;
   at::Tensor out, statistics, mask;
   {
     const at::AutoDispatchBelowADInplaceOrView below;
-    std::tie(out, statistics, mask) = call_norm_operator(in, call, keeps_mask);
+    std::tie(out, statistics, mask) =
+        call_norm_operator(in, call, options.groups, keeps_mask);
+    if (is_instance && !out.is_contiguous()) out = contiguous(out);
   }
-  if (layer) layer->ran = true;
-  if (layer && call.act != Act::kNone) layer->activated = true;
   if (!record) return out;
 
-  if (call.act == Act::kNone) node->layer = layer;
-  // A GPU would stall if its checksum were read, so there a smooth activation is
-  // stock's.
-  if (node->layer && keeps_input && out.is_cpu() && layer->may_feed_smooth())
-    node->checksum = checksum_of(out);
   node->call = call;
   node->parameter_type = *parameter_type;
+  node->is_marked = options.is_marked && !is_activated;
+  // With fixed statistics and a frozen weight the norm is affine, and needs neither.
+  const bool keeps_input = options.training || learns(in.weight);
   const at::Tensor none;
-  Backward::attach(node, out, false,
-                   {statistics, keeps_input ? in.x : none,
-                    keeps_weight ? in.weight : none, keeps_mask ? mask : none,
-                    keeps_mask || !keeps_input ? order_tensor(order) : none});
-  watch_as_stock(node->watch, call.act, inplace, none, out);
+  Backward::attach(
+      node, out, false,
+      {statistics, keeps_input ? in.x : none,
+       keeps_input && !is_instance ? in.weight
+                                   : none,  // Stock's instance norm copies it.
+       keeps_mask ? mask : none,
+       keeps_mask || !keeps_input ? order_tensor(norm_order(in.x)) : none});
+  watch_as_stock(node->watch, call.act.formula, options.inplace, none, out, none);
+  if (is_frozen) return out;  // Stock's product and sum save none of these.
   for (const at::Tensor& t :
-       {keeps_input ? none : in.x, keeps_weight ? none : in.weight, in.mean, in.var})
+       {keeps_input ? none : in.x, keeps_input ? none : in.weight, in.mean, in.var})
     node->watch.add_input(t);
   return out;
 }

@@ -14,8 +14,10 @@ Norm planned(const Device& device, const NormCall& call, const at::Tensor& x) {
   TORCH_CHECK(least(call.samples, call.group) > 0 && rows % call.samples == 0 &&
                   channels % call.group == 0,
               "safe_ops: a norm's samples or groups do not divide its input");
-  Norm n{type,
-         call.act,
+  TORCH_CHECK(traits_of(call.act.formula).follows_norm, "safe_ops: no norm runs ",
+              traits_of(call.act.formula).name);
+  Norm n{call.act,
+         type,
          call.source,
          false,
          call.samples,
@@ -25,7 +27,6 @@ Norm planned(const Device& device, const NormCall& call, const at::Tensor& x) {
          call.group,
          1,
          0,
-         call.slope,
          call.momentum,
          call.eps};
   device->plan_norm(n);
@@ -41,15 +42,7 @@ void run_checked(const NormCall& call, const NormTensors& t, bool is_backward) {
                   (t.mean.defined() && t.var.defined()),
               "safe_ops: a norm lacks its running statistics");
   const at::ScalarType type = t.x.scalar_type(), wide = at::toOpMathType(type);
-  const bool only_activates = is_backward ? !n.trains() && !t.out.defined() &&
-                                                !t.grad_weight.defined() &&
-                                                !t.grad_bias.defined()
-                                          : n.source == Source::kSaved;
-  const bool is_identity = only_activates && n.samples == 1 && t.statistics.defined() &&
-                           !t.statistics.numel();
-  if (!is_identity)
-    device.check("statistics", t.statistics, wide,
-                 n.samples * kStatistics * n.channels);
+  device.check("statistics", t.statistics, wide, n.samples * kStatistics * n.channels);
   for (const at::Tensor* values : {&t.other, &t.out, &t.gated})
     if (values->defined()) device.check("an operand", *values, type, n.count());
   if (t.mask.defined())
@@ -82,14 +75,6 @@ void run_checked(const NormCall& call, const NormTensors& t, bool is_backward) {
                                        : const_cast<void*>(tensor.const_data_ptr()));
     });
   }
-  // A GPU needs none, which saves the launches that would fill them.
-  std::vector<double> identity(
-      is_identity && !device.is_grid() ? kStatistics * n.channels : 0);
-  if (is_identity) n.statistics = identity.empty() ? nullptr : identity.data();
-  if (!identity.empty()) {
-    wide == at::kDouble ? void(std::fill_n(n.row<double>(0, kScale), n.channels, 1))
-                        : void(std::fill_n(n.row<float>(0, kScale), n.channels, 1));
-  }
   is_backward ? device->norm_backward(n) : device->norm(n);
 }
 
@@ -98,15 +83,6 @@ void run_checked(const NormCall& call, const NormTensors& t, bool is_backward) {
 int64_t NormCall::mask_bytes(const at::Tensor& x) const {
   return planned(Device(x), *this, x).mask_bytes();
 }
-
-Act act_named(std::string_view name) {
-  const auto* found = std::find(std::begin(kActNames), std::end(kActNames), name);
-  TORCH_CHECK_VALUE(found != std::end(kActNames),
-                    "safe_ops: no norm has the activation ", name);
-  return Act(found - kActNames);
-}
-
-std::string_view name_of(Act act) { return kActNames[int(act)]; }
 
 void norm(const NormCall& call, const NormTensors& tensors) {
   run_checked(call, tensors, false);

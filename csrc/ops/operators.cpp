@@ -12,8 +12,6 @@ using Optional = std::optional<at::Tensor>;
 Optional map_into(const at::Tensor& x, const Optional& other, const Optional& gate,
                   const at::Tensor& result, int64_t formula, double a, double b,
                   bool keeps_mask) {
-  TORCH_CHECK(0 <= formula && formula < Formulas::kCount, "safe_ops: no formula ",
-              formula);
   const Order order = order_of(result);
   const bool sets_bit = traits_of(formula).sets_bit;
   at::Tensor mask = gate.value_or(at::Tensor()), second = other.value_or(at::Tensor());

@@ -7,20 +7,17 @@
 #include <ATen/ops/batch_norm_ops.h>
 #include <ATen/ops/convolution_ops.h>
 #include <ATen/ops/dropout_ops.h>
-#include <ATen/ops/gelu_ops.h>
-#include <ATen/ops/hardswish_ops.h>
 #include <ATen/ops/hardtanh_ops.h>
 #include <ATen/ops/leaky_relu_ops.h>
 #include <ATen/ops/masked_fill_ops.h>
 #include <ATen/ops/max_pool1d_ops.h>
 #include <ATen/ops/max_pool2d_ops.h>
-#include <ATen/ops/mish_ops.h>
 #include <ATen/ops/reflection_pad1d_ops.h>
 #include <ATen/ops/reflection_pad2d_ops.h>
 #include <ATen/ops/reflection_pad3d_ops.h>
 #include <ATen/ops/relu_ops.h>
-#include <ATen/ops/silu_ops.h>
 #include <ATen/ops/threshold_ops.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
 #include "../torch_assumptions.h"
@@ -34,8 +31,8 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 namespace ops = at::_ops;
 
-std::atomic<uint32_t> everywhere{0};
-thread_local std::optional<uint32_t> on_this_thread;
+std::atomic<uint64_t> everywhere{0};
+thread_local std::optional<uint64_t> on_this_thread;
 
 // NaN for anything else, which no kernel of ours takes.
 double number(const at::Scalar& value) {
@@ -72,28 +69,32 @@ struct Kernel<Op, Result(Self, Args...)> {
   template <class... Ops>
   static constexpr bool kIsOneOf = (std::is_same_v<Op, Ops> || ...);
   static constexpr bool kInPlace = std::is_reference_v<Result>;
-  static inline uint32_t bit = 0;
+  static inline uint64_t bit = 0;
 
-  // Whether or not the op is patched: see Note [Activations that come later] in norm.h.
-  static at::Tensor after_norm(const at::Tensor& x, Args... args) {
-    if constexpr (kIsOneOf<ops::relu, ops::relu_>)
-      return try_after_norm(x, Act::kRelu, 0, kInPlace);
-    if constexpr (kIsOneOf<ops::silu, ops::silu_>)
-      return try_after_norm(x, Act::kSilu, 0, kInPlace);
-    if constexpr (kIsOneOf<ops::hardswish, ops::hardswish_>)
-      return try_after_norm(x, Act::kHardswish, 0, kInPlace);
-    if constexpr (kIsOneOf<ops::mish, ops::mish_>)
-      return try_after_norm(x, Act::kMish, 0, kInPlace);
-    if constexpr (kIsOneOf<ops::gelu, ops::gelu_>)
-      if (const std::string_view form(args...); form == "none" || form == "tanh")
-        return try_after_norm(x, form == "none" ? Act::kGelu : Act::kGeluTanh, 0,
-                              kInPlace);
+  static constexpr bool kIsActivation =
+      kIsOneOf<ops::relu, ops::relu_, ops::leaky_relu, ops::leaky_relu_, ops::hardtanh,
+               ops::hardtanh_, ops::threshold, ops::threshold_>;
+
+  // Undefined where Python must decide.
+  static at::Tensor natively(const at::Tensor& x, Args... args) {
+    if constexpr (kIsOneOf<ops::relu, ops::relu_>) return masked<Relu>(kInPlace, x);
     if constexpr (kIsOneOf<ops::leaky_relu, ops::leaky_relu_>)
-      return try_after_norm(x, Act::kLeakyRelu, number(args...), kInPlace);
-    if constexpr (kIsOneOf<ops::hardtanh, ops::hardtanh_>)
-      if (std::pair{number(args)...} == std::pair{0.0, 6.0})
-        return try_after_norm(x, Act::kRelu6, 0, kInPlace);
+      return masked<LeakyRelu>(kInPlace, x, args...);
+    if constexpr (kIsOneOf<ops::masked_fill_Scalar, ops::masked_fill__Scalar>)
+      return filled(kInPlace, x, args...);
     return {};
+  }
+
+  // After a norm that fuse() has marked, an activation saves a mask even if it is not
+  // patched. Only Python knows what a checkpoint's first run chose.
+  static at::Tensor after_norm(const at::Tensor& x, Args... args) {
+    at::Tensor out;
+    if constexpr (kIsActivation) {
+      if (!follows_marked_norm(x)) return out;
+      if (torch::autograd::get_current_graph_task_id() < 0) out = natively(x, args...);
+      if (!out.defined()) out = python::after_norm(full_name<Op>(), {x, args...});
+    }
+    return out;
   }
 
   static Result result(Self x, at::Tensor out) {
@@ -106,25 +107,21 @@ struct Kernel<Op, Result(Self, Args...)> {
 
   static Result call(DispatchKeySet keys, Self x, Args... args) {
     const bool is_on = on_this_thread.value_or(everywhere.load()) & bit;
-    const bool needs_python = kInPlace && is_on && may_be_saved(x);
-    at::Tensor out = needs_python ? at::Tensor() : after_norm(x, args...);
-    if (out.defined()) return result(x, std::move(out));
     // Only these two save their input for the sake of another argument.
     const bool saves = kIsOneOf<ops::convolution, ops::batch_norm> || x.requires_grad();
-    if (!is_on || !saves || !c10::GradMode::is_enabled() ||
-        c10::impl::tls_is_dispatch_key_included(DispatchKey::Tracer))
-      return Op::redispatch(keys_of_stock(keys), x, args...);
-    if constexpr (kIsOneOf<ops::relu, ops::relu_>) out = masked<Relu>(kInPlace, x);
-    if constexpr (kIsOneOf<ops::leaky_relu, ops::leaky_relu_>)
-      out = masked<LeakyRelu>(kInPlace, x, args...);
-    if constexpr (kIsOneOf<ops::masked_fill_Scalar, ops::masked_fill__Scalar>)
-      out = filled(kInPlace, x, args...);
-    if (!out.defined()) out = python::patched(full_name<Op>(), keys, {x, args...});
+    at::Tensor out;
+    if (saves && c10::GradMode::is_enabled() &&
+        !c10::impl::tls_is_dispatch_key_included(DispatchKey::Tracer)) {
+      out = is_on ? natively(x, args...) : after_norm(x, args...);
+      if (is_on && !out.defined())
+        out = python::patched(full_name<Op>(), keys, {x, args...});
+    }
+    if (!out.defined()) return Op::redispatch(keys_of_stock(keys), x, args...);
     return result(x, std::move(out));
   }
 
-  static uint32_t install(int place) {
-    bit = 1u << place;
+  static uint64_t install(int place) {
+    bit = uint64_t{1} << place;
     // Never destroyed, since the dispatcher may be gone first at exit.
     auto* library = new torch::Library(torch::Library::IMPL, "aten", std::nullopt,
                                        __FILE__, __LINE__);
@@ -135,9 +132,9 @@ struct Kernel<Op, Result(Self, Args...)> {
 };
 
 template <class... Ops>
-uint32_t install_among(const std::string& name) {
-  static_assert(sizeof...(Ops) <= 32);
-  uint32_t bit = 0;
+uint64_t install_among(const std::string& name) {
+  static_assert(sizeof...(Ops) <= 64);
+  uint64_t bit = 0;
   int place = 0;
   ((name == full_name<Ops>() ? bit = Kernel<Ops>::install(place) : 0, ++place), ...);
   TORCH_CHECK(bit, "safe_ops: no kernel patches ", name);
@@ -146,20 +143,18 @@ uint32_t install_among(const std::string& name) {
 
 }  // namespace
 
-uint32_t install(const std::string& op) {
+uint64_t install(const std::string& op) {
   return install_among<
       ops::relu, ops::relu_, ops::leaky_relu, ops::leaky_relu_, ops::hardtanh,
       ops::hardtanh_, ops::threshold, ops::threshold_, ops::dropout, ops::dropout_,
       ops::max_pool1d, ops::max_pool2d, ops::avg_pool2d, ops::avg_pool3d,
       ops::_adaptive_avg_pool2d, ops::_adaptive_avg_pool3d, ops::reflection_pad1d,
       ops::reflection_pad2d, ops::reflection_pad3d, ops::convolution, ops::batch_norm,
-      ops::masked_fill_Scalar, ops::masked_fill__Scalar, ops::silu, ops::silu_,
-      ops::hardswish, ops::hardswish_, ops::gelu, ops::gelu_, ops::mish, ops::mish_>(
-      "aten::" + op);
+      ops::masked_fill_Scalar, ops::masked_fill__Scalar>("aten::" + op);
 }
 
-void set_everywhere(uint32_t bits) { everywhere = bits; }
+void set_everywhere(uint64_t bits) { everywhere = bits; }
 
-void set_on_this_thread(std::optional<uint32_t> bits) { on_this_thread = bits; }
+void set_on_this_thread(std::optional<uint64_t> bits) { on_this_thread = bits; }
 
 }  // namespace safe_ops::patch

@@ -12,10 +12,10 @@
 namespace safe_ops::patch {
 
 // Registers the kernel of an op, such as "relu_", and returns the bit that switches it.
-uint32_t install(const std::string& op);
+uint64_t install(const std::string& op);
 
 // These take the bits of the ops that are patched. A thread's own come first.
-void set_everywhere(uint32_t bits);
-void set_on_this_thread(std::optional<uint32_t> bits);
+void set_everywhere(uint64_t bits);
+void set_on_this_thread(std::optional<uint64_t> bits);
 
 }  // namespace safe_ops::patch

@@ -1,4 +1,4 @@
-// The C++ twin of safe_ops/_ops/pooling.py.
+// Max pooling that keeps each winner's place within its window, and nothing else.
 #include <ATen/ops/arange.h>
 #include <ATen/ops/where.h>
 
@@ -118,7 +118,8 @@ struct MaxPoolBackward final : LinearBackward {
 
 at::Tensor try_max_pool(const at::Tensor& input, const Window& window, bool ceil_mode,
                         bool relu) {
-  if (!is_served(input) || !is_recording() || !input.requires_grad() || !input.numel())
+  if (!is_served_under_modes(input) || !is_recording() || !input.requires_grad() ||
+      !input.numel())
     return {};
   const at::Tensor x = input.dim() == 3 ? input.contiguous().unsqueeze(0) : input;
   if (x.dim() != 4 || (relu && !is_settled(input))) return {};
@@ -140,7 +141,7 @@ at::Tensor try_max_pool(const at::Tensor& input, const Window& window, bool ceil
   const Order order = image_order(input);
   at::Tensor out, packed;
   {
-    const at::AutoDispatchBelowADInplaceOrView below;
+    const Unseen unseen;
     out = allocate(sizes, dense_strides(sizes, order), x, x.scalar_type());
     const at::Tensor places = packed = new_bytes(out.numel(), x);
     pool(in_order(x, order),

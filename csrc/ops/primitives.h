@@ -35,17 +35,11 @@ std::optional<DType> kernel_type(at::ScalarType type);
 struct Traits {
   const char* name;
   Gate gate;
-  bool sets_bit, binary, anchored;
+  bool sets_bit, binary, anchored, smooth, follows_norm;
   int backward;
 };
 const Traits& traits_of(int formula);
 int code_of(std::string_view formula);
-
-// A formula and its constants.
-struct Call {
-  int formula;
-  double a, b;
-};
 
 // other and mask may be undefined where the formula does without them.
 void map(const Call& call, const at::Tensor& x, const at::Tensor& other, int64_t repeat,
@@ -85,9 +79,9 @@ bool spread(const at::Tensor& flags, const at::Tensor& packed,
 // kernels/norm.h says what each one is, and which may be undefined.
 struct NormCall {
   std::array<int64_t, 3> shape;
-  Act act;
+  Call act;
   Source source;
-  double slope, momentum, eps;
+  double momentum, eps;
   int64_t samples = 1, group = 1;
 
   bool is_batch_norm() const { return samples == 1 && group == 1; }
@@ -97,8 +91,6 @@ struct NormTensors {
   at::Tensor x, statistics, other, weight, bias, mean, var, out, gated, grad_weight,
       grad_bias, mask;
 };
-Act act_named(std::string_view name);
-std::string_view name_of(Act act);
 void norm(const NormCall& call, const NormTensors& tensors);
 void norm_backward(const NormCall& call, const NormTensors& tensors);
 

@@ -21,7 +21,8 @@ namespace safe_ops {
 namespace {
 
 // Never destroyed: Python may be gone at exit.
-py::object &judge_overwrite = *new py::object, &run_patched = *new py::object;
+py::object &judge_overwrite = *new py::object, &run_patched = *new py::object,
+           &run_after_norm = *new py::object;
 
 py::object object_of(const c10::SafePyObject& held) {
   return py::reinterpret_borrow<py::object>(held.ptr(&held.pyinterpreter()));
@@ -133,29 +134,38 @@ PyObject* serves(PyObject*, PyObject* const* args, Py_ssize_t count) {
   END_HANDLE_TH_ERRORS
 }
 
-// fused_norm(x, mean, var, weight, bias, training, momentum, eps, activation, slope,
-// residual, inplace, layer, groups)
+// Its one caller is fused_norm() in safe_ops/_ops/norm.py.
 PyObject* run_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 14, "fused_norm() takes fourteen arguments");
+  TORCH_CHECK_TYPE(count == 17, "fused_norm() takes 17 arguments");
   NormInputs in;
-  double momentum = 0, eps = 0, slope = 0;
-  if (!read_optional(args[0], in.x) || !in.x.defined() ||
-      !read_optional(args[1], in.mean) || !read_optional(args[2], in.var) ||
-      !read_optional(args[3], in.weight) || !read_optional(args[4], in.bias) ||
-      !PyBool_Check(args[5]) || !read_number(args[6], momentum) ||
-      !read_number(args[7], eps) || !read_number(args[9], slope) ||
-      !read_optional(args[10], in.residual) ||
-      (args[13] != Py_None && !(read_integer(args[13], in.groups) && in.groups > 0)))
+  NormOptions options{};
+  int64_t kind = 0;
+  for (at::Tensor* t : {&in.x, &in.weight, &in.bias, &in.residual, &in.mean, &in.var})
+    if (!read_optional(*args++, *t)) Py_RETURN_NONE;
+  for (int64_t* integer : {&kind, &options.groups})
+    if (!read_integer(*args++, *integer) || *integer < 0) Py_RETURN_NONE;
+  options.kind = NormKind(kind);
+  options.act.formula = code_of(THPUtils_unpackStringView(*args++));
+  for (double* number :
+       {&options.act.a, &options.act.b, &options.momentum, &options.eps})
+    if (!read_number(*args++, *number)) Py_RETURN_NONE;
+  for (bool* flag : {&options.inplace, &options.training, &options.is_marked,
+                     &options.saves_exactly}) {
+    if (!PyBool_Check(*args)) Py_RETURN_NONE;
+    *flag = *args++ == Py_True;
+  }
+  if (!in.x.defined() || (options.kind >= NormKind::kGroup) != (options.groups > 0))
     Py_RETURN_NONE;
-  const std::string_view activation =
-      args[8] == Py_None ? "none" : THPUtils_unpackStringView(args[8]);
-  const auto layer = py::handle(args[12]).cast<std::shared_ptr<NormLayer>>();
-  return without_gil([&] {
-    return try_norm(std::move(in), args[5] == Py_True, momentum, eps, activation, slope,
-                    args[11] == Py_True, layer);
-  });
+  return without_gil([&] { return try_norm(std::move(in), options); });
   END_HANDLE_TH_ERRORS
+}
+
+py::list objects_of(std::vector<c10::IValue> arguments) {
+  py::list objects;
+  for (c10::IValue& argument : arguments)
+    objects.append(torch::jit::toPyObject(std::move(argument)));
+  return objects;
 }
 
 // An autograd kernel that asks one in Python, if the first argument is large. That
@@ -212,12 +222,19 @@ at::Tensor python::patched(const char* op, c10::DispatchKeySet keys,
                            std::vector<c10::IValue> arguments) {
   at::Tensor out;
   with_python([&] {
-    py::list objects;
-    for (c10::IValue& argument : arguments)
-      objects.append(torch::jit::toPyObject(std::move(argument)));
-    out = run_patched(op, keys.raw_repr(), *objects).cast<at::Tensor>();
+    out = run_patched(op, keys.raw_repr(), *objects_of(std::move(arguments)))
+              .cast<at::Tensor>();
   });
   return out;
+}
+
+at::Tensor python::after_norm(const char* op, std::vector<c10::IValue> arguments) {
+  std::optional<at::Tensor> out;
+  with_python([&] {
+    if (run_after_norm)
+      out = run_after_norm(op, *objects_of(std::move(arguments))).cast<decltype(out)>();
+  });
+  return out.value_or(at::Tensor());
 }
 
 void python::judge(const torch::autograd::SavedVariable& kept, bool may_be_hooked,
@@ -252,12 +269,7 @@ void bind_autograd(py::module_& module) {
   });
   define_operators();
   define_norm_operators();
-  py::class_<NormLayer, std::shared_ptr<NormLayer>>(module, "NormLayer",
-                                                    py::module_local())
-      .def(py::init<>())
-      .def_property_readonly("ran", [](const NormLayer& l) { return l.ran.load(); })
-      .def_property_readonly("activated",
-                             [](const NormLayer& l) { return l.activated.load(); });
+  module.def("connect_fusion", [](py::object run) { run_after_norm = std::move(run); });
   module.def("connect_readers",
              [](py::object judge) { judge_overwrite = std::move(judge); });
   module.def("note_reader", readers::note);

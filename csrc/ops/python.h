@@ -1,4 +1,4 @@
-// The two calls into Python, both from places that no Python caller stands above: the
+// The calls into Python, all from places that no Python caller stands above: the
 // dispatcher and autograd's engine. Each takes the GIL itself.
 #pragma once
 
@@ -11,6 +11,9 @@ namespace safe_ops::python {
 // Runs an op that is patched.
 at::Tensor patched(const char* op, c10::DispatchKeySet keys,
                    std::vector<c10::IValue> arguments);
+
+// Runs an activation of a marked norm's output, or gives an undefined tensor.
+at::Tensor after_norm(const char* op, std::vector<c10::IValue> arguments);
 
 // judge() of safe_ops/_autograd/readers.py.
 void judge(const torch::autograd::SavedVariable& kept, bool may_be_hooked,

@@ -1,6 +1,7 @@
 #include "cheap_ops.h"
 
 #include <ATen/ScalarOps.h>
+#include <ATen/ops/batch_norm_elemt.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/equal.h>
 #include <ATen/ops/native_batch_norm.h>
@@ -60,26 +61,30 @@ class Arguments {
   std::vector<std::pair<Role, c10::IValue>> slots_;
 };
 
-// Batch norm from the statistics that it saved, in one pass and not three. As a frozen
-// norm of unit variance, the CPU's kernel does the very same arithmetic. The inputs end
-// with the mean and the inverse deviation.
+// Batch norm from the statistics that it saved, in one pass and not three. CUDA's op
+// ends in the very kernel that is called here. As a frozen norm of unit variance, the
+// CPU's kernel does the same arithmetic. The inputs end with the mean and the inverse
+// deviation.
 at::Tensor normalise(std::vector<at::Tensor>& inputs, bool) {
   const at::Tensor &weight = inputs[1], &bias = inputs[2], &mean = inputs[3];
+  if (mean.is_cuda())
+    return at::batch_norm_elemt(inputs[0], weight, bias, mean, inputs[4], 0);
   return std::get<0>(at::native_batch_norm(inputs[0], inputs[4].mul(weight), bias, mean,
                                            at::ones_like(mean), false, 0, 0));
 }
 
+// This is for native_batch_norm. cuDNN's arithmetic is its own, so that op runs again.
 bool normalises_alike(std::vector<at::Tensor> inputs, const Stack& results) {
   const at::Tensor x = inputs[0];
-  if (!x.is_cpu() || inputs.size() != 3 || inputs[1].itemsize() < 4 ||
+  if (inputs.size() != 3 || (x.is_cpu() && inputs[1].itemsize() < 4) ||
       x.numel() < 1024 || !x.is_contiguous(x.suggest_memory_format()) ||
       !inputs[1].is_contiguous() || !inputs[2].is_contiguous())
     return false;
   const at::Tensor& out = results[results.size() - 3].toTensor();
-  thread_local std::map<std::tuple<at::ScalarType, int64_t, bool>, int> agreed;
+  thread_local std::map<std::tuple<bool, at::ScalarType, int64_t, bool>, int> agreed;
   inputs.push_back(results[results.size() - 2].toTensor());
   inputs.push_back(results.back().toTensor());
-  return agrees(agreed[{x.scalar_type(), x.dim(), x.is_contiguous()}], out,
+  return agrees(agreed[{x.is_cpu(), x.scalar_type(), x.dim(), x.is_contiguous()}], out,
                 [&] { return normalise(inputs, false); });
 }
 
@@ -168,14 +173,14 @@ void record_map(const Stack& stack, c10::function_ref<void()> run) {
 }
 
 void record_fused_norm(const Stack& stack, c10::function_ref<void()> run) {
-  const Stack given = torch::jit::last(stack, 13).vec();
-  contents::record(with_second(given[0], given[10]), [&](bool wanted) {
+  const Stack given = torch::jit::last(stack, 14).vec();
+  contents::record(with_second(given[0], given[11]), [&](bool wanted) {
     run();
     if (!wanted) return Made{};
     const at::Tensor& out = stack.end()[-3].toTensor();
     return Made{out,
-                into("safe_ops::normalise_into", out, !given[10].isNone(), true,
-                     {given[8], given[9], false}),
+                into("safe_ops::normalise_into", out, !given[11].isNone(), true,
+                     {given[8], given[9], given[10]}),
                 {stack.end()[-2].toTensor()}};
   });
 }
@@ -242,7 +247,8 @@ void CheapOp::record(Stack& stack, c10::function_ref<void()> run) const {
     run();
     if (!wanted || inputs.empty()) return Made{};
     const at::Tensor& out = stack[first].toTensor();
-    if (trains && stack.size() == first + 3 && normalises_alike(inputs, stack))
+    if (trains && op.schema().name() == "aten::native_batch_norm" &&
+        normalises_alike(inputs, stack))
       return Made{
           out, normalise, {stack[first + 1].toTensor(), stack[first + 2].toTensor()}};
     Replay replay = [op = op, functional = functional,
@@ -250,7 +256,7 @@ void CheapOp::record(Stack& stack, c10::function_ref<void()> run) const {
                                                        bool owns_first) {
       return arguments.call(owns_first ? op : functional, tensors);
     };
-    return Made{out, std::move(replay), {}, kind == Kind::kClone};
+    return Made{out, std::move(replay), {}, kind == Kind::kClone, op != functional};
   });
 }
 

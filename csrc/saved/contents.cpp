@@ -64,8 +64,10 @@ Contents::Contents(const at::Tensor& t)
 
 c10::Storage Contents::storage() const {
   c10::Storage storage(weak.lock());
-  return is_current && storage && int64_t(storage.nbytes()) == bytes ? storage
-                                                                     : c10::Storage();
+  const bool is_same =
+      is_current && storage && int64_t(storage.nbytes()) == bytes &&
+      (escapes::kHearsEveryPointer || counter.current_version() == version);
+  return is_same ? storage : c10::Storage();
 }
 
 void contents::start() {
@@ -138,7 +140,8 @@ void contents::record(at::TensorList inputs, c10::function_ref<Made(bool)> run) 
     const Lock lock;
     can_replay = add_operands(inputs, *recipe);
   }
-  if (can_replay) take_checksums(*recipe);
+  // Otherwise each dropped tensor has a checksum, which covers all that it is made of.
+  if (can_replay && escapes::kHearsEveryPointer) take_checksums(*recipe);
   is_in_op = true;
   const std::shared_ptr<void> leave(nullptr, [](void*) { is_in_op = false; });
   Made made = run(can_replay);
@@ -151,6 +154,7 @@ void contents::record(at::TensorList inputs, c10::function_ref<Made(bool)> run) 
     depth = std::max(depth, operand.contents->depth);
   const auto result = of(made.out);
   if (result) {  // An op in place leaves it where it was.
+    result->version += made.bumps_after;
     const bool is_in_place = made.out.is_alias_of(inputs[0]);
     result->is_foreign = is_in_place && recipe->operands[0].contents->is_foreign;
     result->is_exposed = is_in_place && recipe->operands[0].contents->is_exposed;

@@ -40,7 +40,7 @@ struct Recipe {
 };
 
 // All of it needs the lock.
-struct Contents {
+struct Contents : std::enable_shared_from_this<Contents> {
   explicit Contents(const at::Tensor& t);
   // Null once the storage has died, or holds something else.
   c10::Storage storage() const;
@@ -48,6 +48,7 @@ struct Contents {
   const c10::weak_intrusive_ptr<c10::StorageImpl> weak;
   const c10::VariableVersion counter;
   const int64_t bytes;
+  uint32_t version = counter.current_version();  // It shows a C++ Function's write.
   bool is_current = true;
   bool is_kept = false;   // By a saved tensor, or by the model.
   bool is_saved = false;  // By a saved tensor.

@@ -3,9 +3,29 @@
 #include <ATen/ops/empty_strided.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "escapes.h"
 #include "lock.h"
 
 namespace safe_ops::saved {
+
+// The recipes that one stream has planned since the last backward. A GPU checks all
+// their weights at once, since a check for each would double a step's launches.
+struct Forward {
+  std::optional<c10::Stream> stream;
+  std::vector<std::weak_ptr<Contents>> steps;
+  int checked_in = -1;
+
+  static std::shared_ptr<Forward> on(std::optional<c10::Stream> stream) {
+    constexpr size_t kMostSteps = 1 << 12;  // There may never be a backward.
+    thread_local std::weak_ptr<Forward> latest;
+    auto found = latest.lock();
+    if (!found || found->checked_in >= 0 || found->stream != stream ||
+        found->steps.size() > kMostSteps)
+      latest = found = std::make_shared<Forward>(Forward{stream});
+    return found;
+  }
+};
+
 namespace {
 
 namespace autograd = torch::autograd;
@@ -120,18 +140,48 @@ class Rebuilder {
       count_readers(*operand.contents);
   }
 
+  void check_weights(Forward& forward) {
+    std::vector<std::shared_ptr<Contents>> steps;
+    Checksum::Checks checks;
+    const Lock lock;
+    if (backward_ < 0 || std::exchange(forward.checked_in, backward_) == backward_)
+      return;
+    for (const auto& weak : forward.steps) {
+      if (!steps.emplace_back(weak.lock())) continue;
+      for (const auto& [contents, region, checksum] : steps.back()->recipe->operands) {
+        const auto held = checksum.is_on_device() ? contents->held.lock() : nullptr;
+        if (const at::Tensor values = held ? intact(*held) : at::Tensor();
+            values.defined() &&
+            (!forward.stream || values.device() == forward.stream->device()))
+          checks.emplace_back(&checksum, lent(held, values));
+      }
+    }
+    Checksum::verify_together(checks);
+  }
+
   // Whether this is a source's own memory, which lives only as long as its record.
   static bool is_borrowed(const c10::Storage& memory) { return !memory.resizable(); }
 
  private:
+  // Undefined if the source has been freed, or written with no copy made.
+  static at::Tensor intact(Record& held) {
+    const at::Tensor copy = held.copy(), values = copy.defined() ? copy : held.live();
+    const bool is_whole = values.storage().nbytes() >= values.nbytes();
+    return held.loss() == Loss::kNone && is_whole ? values : at::Tensor();
+  }
+
   c10::Storage read(std::shared_ptr<Record> held) {
-    const at::Tensor copy = held->copy(), values = copy.defined() ? copy : held->live();
+    const at::Tensor values = intact(*held);
     TORCH_CHECK(
-        held->loss() == Loss::kNone && values.storage().nbytes() >= values.nbytes(),
+        values.defined(),
         "one of the variables needed for gradient computation has been modified by an "
         "inplace operation: recompute() was to rebuild a tensor from memory that has "
         "since been freed, or written outside PyTorch's ops. Run this without "
         "recompute().");
+    return lent(std::move(held), values);
+  }
+
+  c10::Storage lent(std::shared_ptr<Record> held, const at::Tensor& values) {
     note_use(values);
     alive_.emplace_back(std::move(held), values);
     return twin_of(storage_of(values));
@@ -205,10 +255,13 @@ std::shared_ptr<Dropped> Dropped::make(const at::Tensor& t, bool is_held) {
     plan = {{contents.get()}};
   }
   std::shared_ptr<Dropped> dropped(new Dropped(contents, t));
-  if (plan.steps.empty())
+  if (plan.steps.empty() || !escapes::kHearsEveryPointer)
     dropped->checksum_ = Checksum(twin_of(storage_of(t)), dropped->region_.span);
   ++contents->savers;
-  for (Contents* step : plan.steps) step->is_planned = true;
+  dropped->forward_ = Forward::on(contents::stream_of(t));
+  for (Contents* step : plan.steps)
+    if (!std::exchange(step->is_planned, true))
+      dropped->forward_->steps.push_back(step->weak_from_this());
   for (Contents* source : plan.sources) {
     auto& dependents = dropped->sources_.emplace_back(record_of(*source))->dependents;
     if (dependents.size() == dependents.capacity())
@@ -288,7 +341,9 @@ at::Tensor Dropped::unpack() {
         std::exchange(unpacked_in_, backward) != backward && backward >= 0;
     if (!(memory = own_)) rebuilder.count_readers(*contents_);
   }
+  rebuilder.check_weights(*forward_);
   memory ? note_use(region_.view(memory)) : void(memory = rebuilder.rebuild(contents_));
+  checksum_.verify(memory);
   {
     const Lock lock;
     if (awaited(*contents_, backward) <= 0) contents_->rebuilt = {};
@@ -308,7 +363,6 @@ at::Tensor Dropped::unpack() {
   return region_.view(std::move(memory), 0, true);
 }
 
-// On a GPU another stream could still be reading it.
 c10::Storage Dropped::give_up_source() {
   const Lock lock;
   if (sources_.size() != 1 || sources_[0].use_count() != 1 ||
@@ -318,8 +372,7 @@ c10::Storage Dropped::give_up_source() {
   c10::Storage memory = sources_[0]->live().storage();
   const bool is_unseen =
       holders_of(memory) == 2;  // These are the record and this variable.
-  if (!is_unseen || !memory.device().is_cpu() || !is_private(memory) ||
-      int64_t(memory.nbytes()) != contents_->bytes)
+  if (!is_unseen || !may_reuse(memory) || int64_t(memory.nbytes()) != contents_->bytes)
     return {};
   contents::forget(memory.unsafeGetStorageImpl());
   sources_.clear();
@@ -334,8 +387,8 @@ c10::Storage Dropped::give_up_source() {
 at::Tensor Dropped::take(bool is_last) {
   TORCH_CHECK(!sources_.empty(), "safe_ops: a tensor was taken after its last use");
   c10::Storage own = is_last ? give_up_source() : c10::Storage();
+  if (own) checksum_.verify(own);
   const at::Tensor t = own ? region_.view(std::move(own), 0, true) : unpack();
-  checksum_.verify(twin_of(storage_of(t)));
   const Lock lock;
   if (is_last) sources_.clear();
   return t;

@@ -7,6 +7,8 @@
 
 namespace safe_ops::saved {
 
+struct Forward;
+
 class Dropped {
  public:
   // Null if it must be kept, which later tensors may then count on.
@@ -41,7 +43,8 @@ class Dropped {
   std::shared_ptr<Contents> contents_;
   const Region region_;
   const VersionCheck check_;
-  Checksum checksum_;  // If it is its own source.
+  Checksum checksum_;  // If it is its own source, or a write could go unheard.
+  std::shared_ptr<Forward> forward_;
   bool may_be_overwritten_ = false;
   // Its rebuilt values, once they are kept for good. Nothing writes them.
   c10::Storage own_;

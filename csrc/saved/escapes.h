@@ -9,6 +9,13 @@
 
 namespace safe_ops::saved::escapes {
 
+// Otherwise a C++ extension's write goes unheard.
+#ifdef SAFE_OPS_STORAGE_CALLBACK
+constexpr bool kHearsEveryPointer = true;
+#else
+constexpr bool kHearsEveryPointer = false;
+#endif
+
 // Whether the next pointer would be heard of, and no earlier one is known.
 bool can_be_seen(c10::StorageImpl* storage);
 

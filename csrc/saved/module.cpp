@@ -223,7 +223,6 @@ PYBIND11_MODULE(safe_ops_saved, module) {
              return stale_reads::clone_if_written(r.live());
            })
       .def("copy", &Record::copy)
-      .def("is_shared", [](const Record&) { return false; })
       .def("was_rebound", [](const Record&) { return false; })
       .def("is_exempt", [](const Record&, py::handle) { return false; })
       .def("count_copy", [](const Record&, py::handle) {})

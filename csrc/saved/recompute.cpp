@@ -1,5 +1,4 @@
 // The hooks of recompute(), as Python sees them.
-// safe_ops/_saved/plain/recorder.py is their twin.
 #include <torch/csrc/DynamicTypes.h>
 
 #include "../bindings.h"
@@ -131,6 +130,7 @@ void bind_recompute(py::module_& module) {
     limits = {given[0], given[1], given[2], given[3], given[4]};
     listener::hear_cheap_ops(replays);
   });
+  module.def("treat_cpu_as_gpu", [](bool does) { Checksum::treats_cpu_as_gpu = does; });
   module.def("hear_softmax", softmax::install);
   module.def("start_recording", contents::start);
   module.def("stop_recording", contents::stop);

@@ -16,8 +16,9 @@ struct Made {
   at::Tensor out;
   Replay replay;  // Empty if it cannot be run again.
   std::vector<at::Tensor>
-      extras;            // Other results, which the replay takes after the inputs.
-  bool is_copy = false;  // Of its one input, value for value.
+      extras;                // Other results, which the replay takes after the inputs.
+  bool is_copy = false;      // Of its one input, value for value.
+  bool bumps_after = false;  // The op has yet to move the result's version.
 };
 
 }  // namespace safe_ops::saved

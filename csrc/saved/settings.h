@@ -1,5 +1,5 @@
 // The global settings that can change an op's bits. A replay must run under those of
-// the forward. safe_ops/_saved/plain/settings.py is the twin of this file.
+// the forward.
 #pragma once
 
 #include <ATen/Context.h>

@@ -10,8 +10,9 @@
 //    A line is summed before any of it is written, so the bits are stock's. A sample
 //    shows that on the first calls of each kind.
 // 3. The gradient is overwritten only if autograd's engine would add to it in place.
-//    One that a hook, another node or the user holds is not. One that is not contiguous
-//    is copied, as in stock, and the copy is overwritten.
+//    One that a hook, another node or the user holds is not. Nor is one on a GPU, which
+//    another stream may be reading. One that is not contiguous is copied, as in stock,
+//    and the copy is overwritten.
 // 4. Likewise, the forward overwrites its copy of an input that is not contiguous.
 //
 // For example, in `logits[:, :-1].log_softmax(-1).gather(...)` the forward holds the

@@ -56,7 +56,7 @@ struct Frame {
   autograd::Node* node = nullptr;
   std::shared_ptr<Rerun> rerun;  // Null where reads are not checked.
   at::CallbackHandle observer = 0;
-  bool is_in_op = false;  // What one of torch's ops calls in its turn does not count.
+  bool is_in_op = false;  // What a trusted op calls in its turn does not count.
   bool is_reported = false;
   std::vector<c10::StorageImpl*> gradients;
 
@@ -169,7 +169,7 @@ std::unique_ptr<at::ObserverContext> on_op(const at::RecordFunction& call) {
         note_read(frame, t, roles && roles->is_view);
     });
   }
-  if (!roles || roles->trust != Trust::kTorch || roles->is_view) return nullptr;
+  if (!roles || roles->trust == Trust::kNone || roles->is_view) return nullptr;
   frame.is_in_op = true;
   struct Counted : at::ObserverContext {};
   return std::make_unique<Counted>();

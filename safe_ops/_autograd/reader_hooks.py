@@ -33,7 +33,7 @@ class Guards(Protocol):
 
 
 _guards: Guards | None = None
-_wrap_unpack: Callable[[Hook], Hook] | None = None
+_unpack_wrappers: frozenset[Callable[[Hook], Hook]] = frozenset()
 
 
 def note(reader: Reader) -> None:
@@ -47,9 +47,10 @@ def note(reader: Reader) -> None:
 def _enter(enter: Callable[[Any], None], block: Any) -> None:
     if torch.compiler.is_dynamo_compiling():
         return enter(block)
-    unpack, wrap = block.unpack_hook, _wrap_unpack
+    unpack = block.unpack_hook
     try:  # A compiler inlines hooks that are graphs, so only a function is wrapped.
-        block.unpack_hook = wrap(unpack) if wrap and inspect.isfunction(unpack) else unpack
+        for wrap in _unpack_wrappers if inspect.isfunction(unpack) else ():
+            block.unpack_hook = wrap(block.unpack_hook)
         enter(block)
     finally:
         block.unpack_hook = unpack
@@ -130,8 +131,8 @@ def install_for(guards: Guards) -> list[hooks.Hook]:
     return install()
 
 
-def wrap_unpack_hooks(wrap: Callable[[Hook], Hook] | None) -> None:
-    """Pass the unpack hook of each block that is entered from now on through this."""
-    global _wrap_unpack
+def wrap_unpack_hooks(wrap: Callable[[Hook], Hook], wanted: bool) -> None:
+    """Start or stop passing the unpack hook of each block that is entered through this."""
+    global _unpack_wrappers
     install()
-    _wrap_unpack = wrap
+    _unpack_wrappers = _unpack_wrappers | {wrap} if wanted else _unpack_wrappers - {wrap}

@@ -61,10 +61,6 @@ class Checked:
     def storages(self) -> list[tuple[int, int]]:
         return [(self.storage, self._tensor.untyped_storage().nbytes())] if self.storage else []
 
-    def allow_overwrite(self) -> None:
-        self._tensor = self().detach().clone()
-        self._version, self.storage = 0, storage_of(self._tensor)
-
 
 @internals.never_compiled
 def _unpack(restore: Callable[[], Tensor]) -> Tensor:

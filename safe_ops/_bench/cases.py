@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from .. import functional as ours
 from .._ops import stock
-from .._torch.stock import activation_named
+from .._ops.stock import activation_named
 
 Op = Callable[..., Tensor]
 

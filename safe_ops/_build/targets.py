@@ -114,7 +114,7 @@ def cpu_target() -> Target:
     # One unit reads torch's headers once. Its time goes into calls, so -O2 would gain nothing.
     parts = "module python primitives cpu_launch backward activation scatter pooling patch readers"
     parts += " compiled_autograd fill heap norm_primitives norm_operators norm"
-    parts += " norm_gradients norm_activation operators"
+    parts += " norm_gradients operators"
     flags = *_torch_flags(), "-O1", *_SHARED
     heavy = Unit(tuple(f"ops/{name}.cpp" for name in parts.split()), flags, True)
     loops = [

@@ -1,51 +1,31 @@
 """Runs a marked norm on our kernels, with its activation where the model's structure shows that.
 
-Any other activation finds the norm from the tensor that it receives: see Note [Activations that
-come later] in csrc/ops/norm.h.
+Any other marked norm runs alone. A ReLU or a relative that receives its output, or a sum with it,
+is then the ordinary masked op: csrc/ops/patch.cpp sees to that.
 """
 
 import contextlib
 import functools
 import types
-import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .. import _torch as internals
 from .. import functional
+from .._autograd.owners import is_foreign
+from .._kernels.activations import ACTIVATIONS, NO_ACTIVATION, OP_OF_LAYER, Activation, recognise
 from .._ops import node, norm
 from .._ops.forwards import has_own_forward, runs_stocks_forward
+from .._ops.routing import takes_from_stock
 from .._torch import hooks
+from . import modes
 
 FUSED = "_safe_ops_fused"  # The attribute of a marked norm. Pickles hold this name.
 
-_LAYERS = nn.modules.activation
-# Each activation, with its name and the op that its forward looks up in torch.nn.functional.
-ACTIVATIONS: dict[type[nn.Module], tuple[str, str]] = {
-    _LAYERS.ReLU: ("relu", "relu"),
-    _LAYERS.ReLU6: ("relu6", "hardtanh"),
-    _LAYERS.LeakyReLU: ("leaky_relu", "leaky_relu"),
-    _LAYERS.SiLU: ("silu", "silu"),
-    _LAYERS.Hardswish: ("hardswish", "hardswish"),
-    _LAYERS.GELU: ("gelu", "gelu"),
-    _LAYERS.Mish: ("mish", "mish"),
-}
-_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
-
-
-class Activation(NamedTuple):
-    name: str | None = None
-    slope: float = 0.0
-    inplace: bool = False
-    layers: int = 0  # How many layers it stands for, with any nn.Identity before it.
-
-
-_NONE = Activation()
-# By layer, the extension's record of what has become of its outputs.
-_records: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+_ran: dict[nn.Module, bool] | None = None  # See recording().
 
 
 def _is_unreplaced(name: str) -> bool:
@@ -57,34 +37,45 @@ def _is_unreplaced(name: str) -> bool:
     return home is vars(F) or home is vars(functional)
 
 
-def activation_in(layers: Sequence[Any], start: int = 0) -> Activation:
-    """The one that these layers come to, if nothing would miss their calls."""
+def activation_in(layers: Sequence[Any], start: int = 0) -> tuple[Activation, int]:
+    """The one that these layers come to, if nothing would miss their calls, and their number."""
     for place in range(start, len(layers)):
         layer = layers[place]
-        name, op = ACTIVATIONS.get(type(layer), (None, ""))
-        if not ((name or type(layer) is nn.Identity) and runs_stocks_forward(layer)):
+        op = OP_OF_LAYER.get(type(layer))
+        if not ((op or type(layer) is nn.Identity) and runs_stocks_forward(layer)):
             break
-        if name:
-            if name == "relu6" and (layer.min_val, layer.max_val) != (0, 6):
-                break
-            if name == "gelu" and not (name := _GELUS.get(layer.approximate)):
-                break
-            slope = layer.negative_slope if name == "leaky_relu" else 0.0
-            found = Activation(
-                name, slope, bool(getattr(layer, "inplace", False)), place + 1 - start
-            )
-            return found if _is_unreplaced(op) else _NONE
-    return _NONE
+        if op:
+            found = _is_unreplaced(op) and recognise(op, vars(layer))
+            return (found, place + 1 - start) if found else (NO_ACTIVATION, 0)
+    return NO_ACTIVATION, 0
+
+
+def _joinable_activation(layers: Sequence[Any], start: int = 0) -> tuple[Activation, int]:
+    """Inside a checkpoint there is none, since a hook on a layer may be gone by its second run."""
+    if any(modes.count()) or is_foreign(internals.active_unpack_hook()):
+        return NO_ACTIVATION, 0
+    return activation_in(layers, start)
+
+
+@internals.never_compiled
+def _after_norm(op: str, input: Tensor, *constants: Any) -> Tensor | None:
+    """An activation of a marked norm's output, or None where stock's should run."""
+    name, inplace = op.removeprefix("aten::").removesuffix("_"), op.endswith("_")
+    is_in_order = name != "hardtanh" or constants[0] <= constants[1]
+    if modes.count()[1] or not (takes_from_stock(input, inplace, *constants) and is_in_order):
+        return None
+    return getattr(functional, name)(input, *constants, inplace)
 
 
 @functools.cache
 def hear_activations() -> None:
-    for _, op in ACTIVATIONS.values():
-        for name in (op, f"{op}_"):
-            hooks.PATCHED_OPS.install(name, None, functools.partial(node.ops.install_patch, name))
+    node.ops.connect_fusion(_after_norm)
+    for formula, row in ACTIVATIONS.items():
+        for op in () if Activation(formula).is_smooth() else (row.op, f"{row.op}_"):
+            hooks.PATCHED_OPS.install(op, None, functools.partial(node.ops.install_patch, op))
 
 
-def try_norm(layer: Any, input: Any, activation: Activation = _NONE) -> Tensor | None:
+def try_norm(layer: Any, input: Any, activation: Activation = NO_ACTIVATION) -> Tensor | None:
     """A marked layer's result, or None where its stock forward should run."""
     mark = vars(layer)[FUSED]
     if (
@@ -93,15 +84,15 @@ def try_norm(layer: Any, input: Any, activation: Activation = _NONE) -> Tensor |
         or input.dim() not in mark.kind.dims
     ):
         return None
-    if not (has_own_forward(layer) and all(map(_is_unreplaced, mark.kind.calls))):
+    if modes.count()[0] or not (
+        has_own_forward(layer) and all(map(_is_unreplaced, mark.kind.calls))
+    ):
         return None
-    if not internals.are_calls_unwatched():
-        return None
-    if (record := _records.get(layer)) is None:
-        hear_activations()
-        record = _records[layer] = node.ops.NormLayer()
-    name, slope, inplace, _ = activation
-    return mark.kind.run(layer, input, (name, slope, None, inplace, record))
+    hear_activations()
+    out = mark.kind.run(layer, input, activation)
+    if _ran is not None and out is not None:
+        _ran[layer] = activation is not NO_ACTIVATION
+    return out
 
 
 def is_marked(layer: Any) -> bool:
@@ -113,9 +104,9 @@ def run_norm(layer: Any, input: Any) -> Tensor | None:
     """For the layer's own forward. That of timm ends with two children."""
     if not vars(layer)[FUSED].kind.has_activation:
         return try_norm(layer, input)
-    activation = activation_in((layer.drop, layer.act))
+    activation, count = _joinable_activation((layer.drop, layer.act))
     out = try_norm(layer, input, activation)
-    return out if out is None or activation.name else layer.act(layer.drop(out))
+    return out if out is None or count else layer.act(layer.drop(out))
 
 
 @internals.never_compiled
@@ -123,9 +114,9 @@ def try_pair(layers: list[Any], place: int, input: Any) -> tuple[Tensor | None, 
     """For a container that calls these in turn. It gives the result, and how many layers ran."""
     layer = layers[place]
     if is_marked(layer) and not vars(layer)[FUSED].kind.has_activation:
-        activation = activation_in(layers, place + 1)
-        if activation.name and runs_stocks_forward(layer):
-            return try_norm(layer, input, activation), 1 + activation.layers
+        activation, count = _joinable_activation(layers, place + 1)
+        if count and runs_stocks_forward(layer):
+            return try_norm(layer, input, activation), 1 + count
     return None, 0
 
 
@@ -135,11 +126,11 @@ def holds_a_marked_norm(container: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator["weakref.WeakKeyDictionary[nn.Module, Any]"]:
-    """Give the layers that run in this block new records, each with ``ran`` and ``activated``."""
-    global _records
-    outer, _records = _records, weakref.WeakKeyDictionary()
+def recording() -> Iterator[dict[nn.Module, bool]]:
+    """Give the layers that our kernels run in this block, and whether each had its activation."""
+    global _ran
+    outer, _ran = _ran, {}
     try:
-        yield _records
+        yield _ran
     finally:
-        _records = outer
+        _ran = outer

@@ -9,61 +9,52 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._ops import node, norm
-from .._torch.stock import SMOOTH_ACTIVATIONS
-
-# The arguments that say what follows the norm. The first is the activation's name, or None.
-Ending = tuple[Any, ...]
+from .._kernels import layout
+from .._kernels.activations import Activation
+from .._ops import norm
 
 
-def _batch(layer: Any, input: Tensor, ending: Ending) -> Tensor | None:
-    return norm.as_layer(layer, lambda *state: node.ops.fused_norm(input, *state, *ending, None))
+def _batch(layer: Any, input: Tensor, activation: Activation) -> Tensor:
+    statistics = norm.advance(layer)
+    weight, bias = layer.weight, layer.bias
+    return norm.batch_norm(input, statistics, weight, bias, layer.eps, activation, is_marked=True)
 
 
-def _group(layer: Any, input: Tensor, ending: Ending) -> Tensor | None:
+def _group(layer: Any, input: Tensor, activation: Activation) -> Tensor | None:
     if vars(layer).get("_fast_norm"):  # With that option, timm casts in a way of its own.
         return None
-    return norm.run_group_norm(
-        input, layer.num_groups, layer.weight, layer.bias, layer.eps, *ending
+    return norm.try_group_norm(
+        input, layer.num_groups, layer.weight, layer.bias, layer.eps, activation, is_marked=True
     )
 
 
-def _contiguous(t: Tensor) -> Tensor:
-    """A CPU transposes a row at a time, within its cache, in half the time of one copy."""
-    if t.is_cpu and t.dim() > 3 and t.stride(1) == 1 and min(t.shape[1:]) > 1:
-        t = t.movedim(1, -2).contiguous().movedim(-2, 1)
-    return t.contiguous()
-
-
-def _instance(layer: Any, input: Tensor, ending: Ending) -> Tensor | None:
+def _instance(layer: Any, input: Tensor, activation: Activation) -> Tensor | None:
     channels = layer.num_features
     if layer.track_running_stats or layer.running_mean is not None or input.size(1) != channels:
         return None
-    # Stock saves a contiguous copy of any other input, and its result is contiguous too.
-    state = None, None, layer.weight, layer.bias, True, 0.0, layer.eps
-    if ending[0] is None or input.is_contiguous():
-        return node.ops.fused_norm(_contiguous(input), *state, *ending, channels)
-    # With the activation at hand, the layout can change last. Backward then has no need to.
-    out = node.ops.fused_norm(input.clone(), *state, *ending, channels)
-    return None if out is None else _contiguous(out)
+    options: Any = {"groups": channels, "activation": activation, "is_marked": True}
+    return norm.fused_norm(
+        input, norm.Kind.INSTANCE, layer.weight, layer.bias, layer.eps, **options
+    )
 
 
-def _frozen(layer: Any, input: Tensor, ending: Ending) -> Tensor | None:
+def _frozen(layer: Any, input: Tensor, activation: Activation) -> Tensor | None:
     # Its forward is a product and a sum, which promote the input and keep the order of its strides.
-    if not (input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last)):
-        return None
-    if ending[0] in SMOOTH_ACTIVATIONS:  # The pair would save the input, which stock does not.
-        return None
+    is_dense = input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last)
     weight = layer.weight
+    is_widened = weight.itemsize == 2 and weight.is_cuda and torch.is_autocast_enabled("cuda")
+    if is_widened or not (is_dense and layout.is_settled(input)):  # CUDA's autocast widens rsqrt.
+        return None
     if input.dtype != weight.dtype:
         input = input.to(torch.promote_types(input.dtype, weight.dtype))
-    state = layer.running_mean, layer.running_var, weight, layer.bias, False, 0.0, layer.eps
-    return node.ops.fused_norm(input, *state, *ending, None)
+    statistics = norm.Statistics(layer.running_mean, layer.running_var, training=False)
+    options: Any = {"statistics": statistics, "activation": activation, "is_marked": True}
+    return norm.fused_norm(input, norm.Kind.FROZEN, weight, layer.bias, layer.eps, **options)
 
 
 class Kind(NamedTuple):
     home: str
-    run: Callable[[Any, Tensor, Ending], Tensor | None]
+    run: Callable[[Any, Tensor, Activation], Tensor | None]
     calls: tuple[str, ...]  # What its stock forward looks up in torch.nn.functional.
     dims: Container[int]
     has_activation: bool = False  # Whether its forward ends with its children drop and act.

@@ -1,10 +1,7 @@
 """The mark that ``fuse()`` puts on a norm, and the wrappers of ``forward`` that look for it."""
 
 import importlib
-import inspect
-import os
 import sys
-import types
 import weakref
 from typing import Any
 
@@ -14,22 +11,10 @@ from torch.compiler import is_dynamo_compiling
 from .. import _torch as internals
 from .._autograd import reader_hooks
 from .._ops import marks
-from .._ops.forwards import Forward, may_unwrap, set_wrapped
-from . import calls
+from .._ops.forwards import Forward, beside, may_unwrap, set_wrapped
+from . import calls, modes
 from .calls import FUSED
 from .kinds import KINDS
-
-
-def _beside(stock: Forward, wrapper: Forward) -> Forward:
-    """Move the wrapper to stock's module. It must therefore use no global name of ours.
-
-    Dynamo chooses which functions to compile by their folder, and must choose as for stock's.
-    TorchScript reads stock's source, but looks its names up in the wrapper's globals.
-    """
-    stock = inspect.unwrap(stock)
-    folder = os.path.dirname(stock.__code__.co_filename)
-    code = wrapper.__code__.replace(co_filename=os.path.join(folder, "<safe_ops>"))
-    return types.FunctionType(code, stock.__globals__, closure=wrapper.__closure__)
 
 
 def _with_our_kernels(cls: type[nn.Module], stock: Forward) -> Forward:
@@ -42,7 +27,7 @@ def _with_our_kernels(cls: type[nn.Module], stock: Forward) -> Forward:
         out = run_norm(self, args[0])
         return stock(self, args[0]) if out is None else out
 
-    return _beside(stock, forward)
+    return beside(stock, forward)
 
 
 def _with_pairs(cls: type[nn.Module], stock: Forward) -> Forward:
@@ -65,7 +50,7 @@ def _with_pairs(cls: type[nn.Module], stock: Forward) -> Forward:
             place += count
         return input
 
-    return _beside(stock, forward)
+    return beside(stock, forward)
 
 
 class Mark:
@@ -75,7 +60,7 @@ class Mark:
         self.cls, self.kind, self._name = cls, KINDS[cls.__name__], f"Fused{cls.__name__}"
         set_wrapped(cls, _with_our_kernels, True)
         set_wrapped(nn.Sequential, _with_pairs, True)
-        reader_hooks.install()  # A reader may come before the layer's first call.
+        reader_hooks.wrap_unpack_hooks(modes.as_counted_now, True)
         weakref.finalize(self, _unwrap, cls).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -95,6 +80,7 @@ def _unwrap(cls: type[nn.Module]) -> None:
         set_wrapped(cls, _with_our_kernels, False)
     if not any(alive() for alive in _marks.valuerefs()):
         set_wrapped(nn.Sequential, _with_pairs, False)
+        reader_hooks.wrap_unpack_hooks(modes.as_counted_now, False)
 
 
 def _mark_of(cls: type[nn.Module]) -> Mark:

@@ -77,7 +77,6 @@ def _is_worth_comparing(record: Record, copy: Tensor, is_parameter: bool, functi
     """On a GPU each comparison is a stall, so values are compared only where the answer decides."""
     return (
         copy.is_cpu
-        or record.is_shared()
         or (function is not None and not internals.is_compiled_node(function))
         or (is_parameter and not sites.site(record.culprit().site).is_in_forward)
     )

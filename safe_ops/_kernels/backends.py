@@ -175,11 +175,6 @@ def groups_keep_layout(device: torch.device) -> bool:
     return found[0]
 
 
-def is_cpu_plain() -> bool:
-    """Whether plain PyTorch has been chosen for the CPU."""
-    return _CPU in _chosen and _chosen[_CPU].name == "torch"
-
-
 def extension() -> Any:
     """The C++ extension, or None where the CPU does without it."""
     backend = backend_for(_CPU)

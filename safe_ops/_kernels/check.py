@@ -82,6 +82,11 @@ def _comparisons(kernels: Kernels, device: torch.device, every_type: bool) -> It
         largest = lines.argsort(dim=1, descending=True, stable=True)[:, :k]
         yield "argmax and put", out, lines.scatter(1, largest, 5.0)
 
+    if hasattr(kernels, "pool"):
+        yield from _pooling(kernels, x)
+
+
+def _pooling(kernels: Any, x: Tensor) -> Iterator[Comparison]:
     window = (2, 2), (2, 2), (0, 0), (1, 1)
     images = x.view(_SHAPE).nan_to_num().requires_grad_()
     wanted = max_pool2d(rectify(images), *window)

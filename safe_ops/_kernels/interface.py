@@ -1,19 +1,15 @@
 """What every backend provides. csrc/kernels/kernels.h gives the same contract in full.
 
-The fused batch norm is a family of its own, which a backend may lack. norms.py has it.
+Only the native backends also have max pooling and the fused norms.
 """
 
-from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
 
-# Kernel, stride, padding and dilation, each as (height, width).
-Window = Sequence[list[int] | tuple[int, int]]
-
 
 class Kernels(Protocol):
-    """Seven kernels over contiguous tensors. The caller allocates every result."""
+    """Four kernels over contiguous tensors. The caller allocates every result."""
 
     def map(
         self,
@@ -36,12 +32,3 @@ class Kernels(Protocol):
 
     def put(self, out: Tensor, index: Tensor, value: float) -> None:
         """Write value at each line's k indices, passing over one that is out of range."""
-
-    def pool(self, x: Tensor, window: Window, relu: bool, out: Tensor, places: Tensor) -> None:
-        """Max-pool [planes, height, width, channels], noting each winner's place."""
-
-    def unpool(self, grad: Tensor, places: Tensor, window: Window, out: Tensor) -> None:
-        """Sum each gradient into its winner, and zero the rest of out."""
-
-    def fold(self, places: Tensor, bits: int, packed: Tensor, unfolds: bool) -> None:
-        """Pack flat places, or unpack them. Byte i holds places i, i + len(packed), ..."""

@@ -34,11 +34,7 @@ def order_of(tensor: Tensor) -> list[int]:
         return list(range(tensor.dim()))
     if 0 in tensor.stride():  # An expanded dimension has no place of its own.
         tensor = torch.empty_like(tensor)
-    return order_by(tensor.stride())
-
-
-def order_by(strides: Sequence[int]) -> list[int]:
-    return sorted(range(len(strides)), key=lambda d: -strides[d])
+    return sorted(range(tensor.dim()), key=lambda d: -tensor.stride()[d])
 
 
 def dense_strides(sizes: Sequence[int], order: Order) -> list[int]:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch.stock import NORM_ACTIVATIONS, activation_named
+from .activations import ACTIVATIONS, NO_ACTIVATION, Activation
 from .check import gradients_of, run_apart
 
 _TENSORS = "x statistics other weight bias mean var out gated grad_weight grad_bias mask"
 _BATCH, _RUNNING, _SAVED = range(3)
-_SLOPE, _MOMENTUM, _EPS = 0.25, 0.125, 1e-3
+_MOMENTUM, EPS = 0.125, 2**-10
 # Shapes, each with its samples and its group.
 _SPLIT = [((13, 1, 2051), 1, 1), ((1100, 24, 1), 1, 1), ((3, 6, 50), 3, 3), ((1600, 24, 1), 2, 4)]
 
@@ -22,7 +22,7 @@ _SPLIT = [((13, 1, 2051), 1, 1), ((1100, 24, 1), 1, 1), ((3, 6, 50), 3, 3), ((16
 class Case(NamedTuple):
     shape: tuple[int, int, int]  # The first size counts the rows of all samples.
     dtype: torch.dtype
-    activation: str | None
+    activation: Activation
     trains: bool = True
     has_residual: bool = False
     has_narrow_parameters: bool = False
@@ -51,16 +51,16 @@ def _inputs(case: Case, device: Any) -> dict[str, Tensor]:
     )
 
 
-def _ours(kernels: Any, case: Case, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+def run(kernels: Any, case: Case, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     x, residual, grad, weight, bias, mean, var = inputs.values()
     wide = torch.promote_types(case.dtype, torch.float32)
     statistics = x.new_zeros((case.samples, 5, x.size(1)), dtype=wide)
     shared: dict[str, Any] = {"x": x, "statistics": statistics}
 
-    def run(source: int, is_backward: bool, **tensors: Tensor | None) -> None:
+    def launch(source: int, is_backward: bool, **tensors: Tensor | None) -> None:
         given = [{**shared, **tensors}.get(name) for name in _TENSORS.split()]
-        options = _SLOPE, source, _MOMENTUM, _EPS, case.samples, case.group
-        kernels.norm(case.activation or "none", *options, is_backward, given)
+        options = source, _MOMENTUM, EPS, case.samples, case.group
+        kernels.norm(*case.activation[:3], *options, is_backward, given)
 
     out, again, grad_x, gated = (torch.ones_like(x) for _ in range(4))
     grad_weight, grad_bias = torch.ones_like(weight), torch.ones_like(bias)
@@ -68,11 +68,11 @@ def _ours(kernels: Any, case: Case, inputs: dict[str, Tensor]) -> dict[str, Tens
     if case.has_residual:
         other, mask = residual, x.new_zeros(x.numel(), dtype=torch.uint8)
     running = {"mean": mean, "var": var} if case.is_batch_norm() else {}
-    run(source, False, other=other, weight=weight, bias=bias, out=out, mask=mask, **running)
-    run(_SAVED, False, other=other, out=again)
+    launch(source, False, other=other, weight=weight, bias=bias, out=out, mask=mask, **running)
+    launch(_SAVED, False, other=other, out=again)
     results = {"grad_weight": grad_weight, "grad_bias": grad_bias}
     results |= {"gated": gated} if case.has_residual else {}
-    run(source, True, other=grad, out=grad_x, mask=mask, **results)
+    launch(source, True, other=grad, out=grad_x, mask=mask, **results)
     return {"out": out, "again": again, "grad_x": grad_x, **running, **results}
 
 
@@ -86,15 +86,15 @@ def _stocks(case: Case, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     )
     if case.is_batch_norm():
         x, weight, bias = (t.requires_grad_() for t in (x, weight, bias))
-        options = case.trains, _MOMENTUM, _EPS
+        options = case.trains, _MOMENTUM, EPS
         normal = torch.native_batch_norm(x, weight, bias, mean, var, *options)[0]
     else:
         x, residual, grad = (_by_sample(t, case) for t in (x, residual, grad))
         sizes = case.samples, len(weight), x[0, 0].numel(), len(weight) // case.group
-        normal, *moments = torch.native_group_norm(x, weight, bias, *sizes, _EPS)
+        normal, *moments = torch.native_group_norm(x, weight, bias, *sizes, EPS)
     z = (normal + residual if case.has_residual else normal).detach().requires_grad_()
-    out = activation_named(z, case.activation, _SLOPE)
-    gated = gradients_of(out, grad)[0] if case.activation else grad
+    out = case.activation.stock(z)
+    gated = grad if out is z else gradients_of(out, grad)[0]
     if case.is_batch_norm():
         found = gradients_of(normal, gated)
     else:
@@ -107,7 +107,7 @@ def _stocks(case: Case, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
 def compare(kernels: Any, case: Case, device: Any = "cpu") -> None:
     """Raise unless the results are stock's in float64, but for rounding."""
     wanted = _stocks(case, inputs := _inputs(case, device))
-    for name, got in _ours(kernels, case, inputs).items():
+    for name, got in run(kernels, case, inputs).items():
         exact = wanted[name].detach()
         got = _by_sample(got, case) if exact.dim() == 4 else got
         # A 16-bit gradient is rounded twice, as in stock.
@@ -121,15 +121,15 @@ def cases() -> Iterator[Case]:
 
     The larger shapes have their sums split among blocks or threads, as those of real models do.
     """
+    activations = [NO_ACTIVATION, *(Activation(name, 0.25, 1.5) for name in ACTIVATIONS)]
     for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
-        for number, activation in enumerate(NORM_ACTIVATIONS):
+        for activation in activations:
+            is_relu, leaks = activation.formula == "relu", activation.formula == "leaky_relu"
             for shape in ((5, 3, 43), (67, 19, 1)):
-                has_residual = activation in ("relu", "leaky_relu")
-                yield Case(
-                    shape, dtype, activation, activation != "leaky_relu", has_residual, number == 1
-                )
+                yield Case(shape, dtype, activation, not leaks, is_relu or leaks, is_relu)
         for shape, samples, group in _SPLIT:
-            yield Case(shape, dtype, "silu" if group > 1 else "relu", samples=samples, group=group)
+            activation = Activation("silu" if group > 1 else "relu")
+            yield Case(shape, dtype, activation, samples=samples, group=group)
 
 
 def check(kernels: Any, device: torch.device) -> None:

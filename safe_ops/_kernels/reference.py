@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from .._torch.stock import max_pool2d, rectify
-from . import vectorised
 from .formulas import FORMULAS
-from .interface import Window
+
+# Multiplying eight bytes of 0 or 1 by this gathers them in the top byte, the first lowest.
+_GATHER = 0x0102040810204080
 
 
 def _shifts(like: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def pack(flags: Tensor, invert: bool, mask: Tensor) -> None:
     torch.logical_not(flags, out=padded[: flags.numel()])
     if not invert:
         padded[: flags.numel()].logical_not_()
-    mask.copy_(vectorised.packed(padded))
+    mask.copy_(padded.view(torch.int64).mul_(_GATHER).bitwise_right_shift_(56))
 
 
 def unpack(mask: Tensor, count: int) -> Tensor:
@@ -40,26 +40,16 @@ def map(
     out: Tensor,
     mask: Tensor | None,
 ) -> None:
-    row, form = FORMULAS[formula], vectorised.FORMS.get(formula) if x.is_cpu else None
-    wide = x if form and formula in vectorised.EXACT else widen(x)
-    # In place, out is written last, so that running out of memory loses nothing.
-    result = target = torch.empty_like(wide) if wide is not x or out is x else out
+    row, wide = FORMULAS[formula], widen(x)
+    gate = unpack(mask, len(x)) if row.gate and mask is not None else None
     if other is not None:
-        wide, target = (t.view(-1, other.numel(), repeat) for t in (wide, result))
-        other = widen(other)[:, None]
-    gate = mask if row.gate else None
-    bits: Tensor | None
-    if not form:
-        result, bits = row.apply(wide, other, a, b, gate if gate is None else unpack(gate, len(x)))
-    elif gate is None:
-        bits = form(wide, other, a, b, None, target)
-    else:
-        gate = vectorised.gate_of(gate, target)
-        bits = form(wide, other, a, b, gate, target)
-    if row.activation and mask is not None and bits is not None:
-        mask.copy_(vectorised.packed(bits if other is None else bits.view(-1)))
-    if result is not out:
-        out.copy_(result.view(-1))
+        wide, other = wide.view(-1, other.numel(), repeat), widen(other)[:, None]
+    result, bits = row.apply(wide, other, a, b, gate)
+    if formula == "hardtanh" and x.is_cpu:  # Stock's flushes denormals, if torch is set to.
+        result = row.stock(wide, wide, a, b, bits)
+    if row.activation and mask is not None:
+        pack(bits.view(-1), False, mask)
+    out.copy_(result.view(-1))  # This comes last, so that running out of memory loses nothing.
 
 
 def argmax(x: Tensor, index: Tensor) -> None:
@@ -86,61 +76,3 @@ def put(out: Tensor, index: Tensor, value: float) -> None:
             put(out, entries, value)
     else:
         out.scatter_(1, inside, out.gather(1, inside).masked_fill(inside == index, value))
-
-
-def _corners(places: Tensor, window: Window) -> tuple[Tensor, Tensor]:
-    """The top row and the left column of each window."""
-    _, stride, padding, _ = window
-    top, left = (
-        torch.arange(places.size(d + 1), device=places.device) * stride[d] - padding[d]
-        for d in (0, 1)
-    )
-    return top[:, None, None], left[:, None]
-
-
-def pool(x: Tensor, window: Window, relu: bool, out: Tensor, places: Tensor) -> None:
-    kernel, stride, padding, dilation = window
-    images = (rectify(x) if relu else x).permute(0, 3, 1, 2)
-    best, index = (  # ceil_mode only adds windows, and out says how many are wanted.
-        t.permute(0, 2, 3, 1)[:, : out.size(1), : out.size(2)]
-        for t in max_pool2d(images, kernel, stride, padding, dilation, True, True)
-    )
-    top, left = _corners(places, window)
-    down, across = index // x.size(2) - top, index % x.size(2) - left
-    place = down // dilation[0] * kernel[1] + across // dilation[1]
-    # Where nothing beats -inf, CUDA's channels-last kernel names element 0 of the image.
-    first = -(top.clamp(max=0) // dilation[0]) * kernel[1] - left.clamp(max=0) // dilation[1]
-    place = place.where(best != -torch.inf, first)
-    out.copy_(best)
-    places.copy_(place.masked_fill(best <= 0, kernel[0] * kernel[1]) if relu else place)
-
-
-def unpooled(grad: Tensor, places: Tensor, window: Window, height: int, width: int) -> Tensor:
-    """What unpool writes, from ops that autograd and vmap can see through."""
-    kernel, _, _, dilation = window
-    top, left = _corners(places, window)
-    place = places.long()
-    row = top + place // kernel[1] * dilation[0]
-    column = left + place % kernel[1] * dilation[1]
-    inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-    inside &= place < kernel[0] * kernel[1]
-    planes, _, _, channels = grad.shape
-    index = torch.where(inside, row * width + column, 0).reshape(planes, -1, channels)
-    passed = torch.where(inside, grad, 0).reshape(planes, -1, channels)
-    sums = grad.new_zeros(planes, height * width, channels).scatter_add(1, index, passed)
-    return sums.view(planes, height, width, channels)
-
-
-def unpool(grad: Tensor, places: Tensor, window: Window, out: Tensor) -> None:
-    out.copy_(unpooled(grad, places, window, out.size(1), out.size(2)))
-
-
-def fold(places: Tensor, bits: int, packed: Tensor, unfolds: bool) -> None:
-    for number, row in enumerate(places.split(packed.numel())):
-        part = packed[: row.numel()]
-        if unfolds:
-            torch.bitwise_and(part >> number * bits, (1 << bits) - 1, out=row)
-        elif number:
-            part.add_(row, alpha=1 << number * bits)
-        else:
-            part.copy_(row)

@@ -9,7 +9,6 @@ from torch import Tensor
 from . import reference
 from . import triton_kernels as kernels
 from .formulas import FORMULAS
-from .interface import Window
 
 _BYTES = 128  # Of mask for each program: eight elements for each of its threads.
 _BLOCK = 256
@@ -74,23 +73,3 @@ def argmax(x: Tensor, index: Tensor) -> None:
 def put(out: Tensor, index: Tensor, value: float) -> None:
     count, sizes = index.numel(), (*out.shape[1:], index.size(1))
     launch(kernels.put_kernel, count, _BLOCK, out, index, count, *sizes, _bits(value), _BLOCK)
-
-
-def _geometry(large: Tensor, small: Tensor, window: Window) -> list[int]:
-    options = [value for pair in window for value in pair]
-    return [large.size(3), *large.shape[1:3], *small.shape[1:3], *options]
-
-
-def pool(x: Tensor, window: Window, relu: bool, out: Tensor, places: Tensor) -> None:
-    count, geometry = out.numel(), _geometry(x, out, window)
-    launch(kernels.pool_kernel, count, _BLOCK, x, out, places, count, *geometry, relu, _BLOCK)
-
-
-def unpool(grad: Tensor, places: Tensor, window: Window, out: Tensor) -> None:
-    count, geometry = out.numel(), _geometry(out, grad, window)
-    launch(kernels.unpool_kernel, count, _BLOCK, grad, out, places, count, *geometry, _BLOCK)
-
-
-def fold(places: Tensor, bits: int, packed: Tensor, unfolds: bool) -> None:
-    count, size = places.numel(), packed.numel()
-    launch(kernels.fold_kernel, size, _BLOCK, places, packed, count, size, bits, unfolds, _BLOCK)

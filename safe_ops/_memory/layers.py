@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from .. import _torch as internals
 from .. import modules  # noqa: F401  Its classes are convertible too.
 from .._ops.affine import AffineOps
-from .._ops.attempts import try_max_pool1d, try_max_pool2d
 from .._ops.forwards import Forward
 from .._ops.marks import SAFE, StandsForStock
+from .._ops.pooling import try_max_pool1d, try_max_pool2d
 from .._ops.routing import Route, route
 
 # Given the layer, its input and the stock call, returns None where that call should run.

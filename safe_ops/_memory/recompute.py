@@ -2,14 +2,16 @@
 
 import functools
 import os
+import warnings
 from typing import Any, overload
 
-import torch  # noqa: F401  The example uses it.
+import torch
 
+from .._build import first_use
 from .._kernels import backends
-from .._saved import engines, identities, stack
+from .._saved import engines, identities, native, stack
 from .._saved.blocks import FunctionT, Scope
-from .._saved.engine import Engine, Recorder
+from .._saved.native import NativeEngine, Recorder
 from .._torch import hooks
 from .._torch.probes import Trial
 from . import losses
@@ -22,9 +24,9 @@ def _replaces_allocator() -> bool:
     return choice is None
 
 
-def _prepare(engine: Engine) -> list[tuple[list[hooks.Hook], Trial]]:
+def _prepare(engine: NativeEngine) -> list[tuple[list[hooks.Hook], Trial]]:
     extension = backends.extension()
-    if _replaces_allocator() and extension:
+    if _replaces_allocator():
         hooks.CPU_ALLOCATOR.install(extension)
     losses.install(extension)
     needed = [
@@ -33,14 +35,28 @@ def _prepare(engine: Engine) -> list[tuple[list[hooks.Hook], Trial]]:
         *engine.hooks_for_recompute(),
         *identities.install(),
     ]
-    return [(needed, Trial(functools.partial(Recomputer, engine.recorder()), rebuilds=True))]
+    return [(needed, Trial(functools.partial(Recomputer, engine.recorder), rebuilds=True))]
 
 
-def recorder() -> Recorder:
-    # Before torch 2.13 a kernel could write a result that has a recipe, and go unheard.
-    return engines.choose(
-        "recompute", _prepare, may_be_native=hooks.HAS_STORAGE_CALLBACK
-    ).recorder()
+@functools.cache
+def _choose(may_be_native: bool) -> Recorder | None:
+    if may_be_native:
+        with first_use.lock:
+            reason = engines.why_not_native("recompute", _prepare)
+    elif native.IS_SUPPORTED:
+        reason = "it needs the C++ extension (python -m safe_ops says why that is not in use)"
+    else:
+        reason = f"it needs torch 2.11 or later, and this is {torch.__version__}"
+    if not reason:
+        return native.load().recorder
+    message = f"safe_ops.recompute() will keep all that stock PyTorch keeps, because {reason}."
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return None
+
+
+def recorder() -> Recorder | None:
+    """None where the native engine cannot run. The first such call warns."""
+    return _choose(engines.may_be_native())
 
 
 class Recomputer(Scope):
@@ -52,17 +68,19 @@ class Recomputer(Scope):
 
     def __init__(self, chosen: Recorder | None = None) -> None:
         super().__init__("recompute")
-        self._chosen = chosen  # A probe brings the engine that it is trying.
+        self._chosen = chosen  # A probe brings the recorder that it is trying.
 
-    def _begin(self) -> tuple[stack.Block, Recorder]:
-        chosen = self._chosen or recorder()
+    def _begin(self) -> tuple[stack.Block, Recorder] | None:
+        if not (chosen := self._chosen or recorder()):
+            return None
         block = stack.start(stack.Block(dropper=chosen))
         chosen.start()
         return block, chosen
 
-    def _end(self, token: tuple[stack.Block, Recorder]) -> None:
-        stack.stop(token[0])
-        token[1].stop()
+    def _end(self, token: tuple[stack.Block, Recorder] | None) -> None:
+        if token:
+            stack.stop(token[0])
+            token[1].stop()
 
 
 @overload

@@ -16,6 +16,7 @@ from .. import _torch as internals
 from .._autograd.stand_ins import Checked
 from .._autograd.tensors import storage_of
 from .._fusion.norms import FUSED
+from .._saved import stack
 from . import checkpointing
 from .allocations import LAYER, LOSS, peak_by_owner
 from .recompute import Recomputer, recorder
@@ -40,6 +41,7 @@ class _Counting:
 
     def __init__(self, model: nn.Module) -> None:
         self.kept: Counter[str] = Counter()
+        self._recorder: Any = recorder()
         self._names = {id(layer): name for name, layer in model.named_modules()}
         self._seen = set(map(storage_of, (*model.parameters(), *model.buffers())))
         self.alive: list[Any] = []  # Or another storage could take an identity.
@@ -62,14 +64,14 @@ class _Counting:
         return packed
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(recorder(), name)
+        return getattr(self._recorder, name)
 
     def hooks_over(self, inner: Any) -> Any:
-        pack, unpack = recorder().hooks_over(None)
+        pack, unpack = self._recorder.hooks_over(None)
         return lambda tensor: self.count(pack(tensor)), unpack
 
     def hold(self, tensor: Tensor) -> Any:
-        held = self.count(recorder().hold(tensor), LOSS)
+        held = self.count(self._recorder.hold(tensor), LOSS)
         self.kept[LOSS] += 0 if held else tensor.nbytes
         return held
 
@@ -77,10 +79,10 @@ class _Counting:
     def forward(self, recomputes: bool) -> Iterator[None]:
         chosen: Any = self
         hooks = torch.autograd.graph.saved_tensors_hooks(
-            lambda t: self.count(Checked(t)), Checked.__call__
+            *stack.as_exact(lambda t: self.count(Checked(t)), Checked.__call__)
         )
         try:
-            with Recomputer(chosen) if recomputes else hooks:
+            with Recomputer(chosen) if recomputes and self._recorder else hooks:
                 yield
         finally:
             self.alive.clear()

@@ -1,7 +1,6 @@
 """Which norms of a model ran fused, and why the others did not."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from torch import nn
 
@@ -9,17 +8,17 @@ from .._fusion.calls import is_marked
 from ..norm_modules import BatchNormAct
 
 
-def _reason(layer: nn.Module, record: Any) -> str | None:
+def _reason(layer: nn.Module, was_joined: bool | None) -> str | None:
     if not is_marked(layer):
         return f"fuse() does not cover {type(layer).__name__}"
-    if not (record and record.ran):
+    if was_joined is None:
         return "it was not called, or our kernels do not take its call"
-    if not record.activated:
-        return "no covered activation receives its output directly, so it ran alone on our kernels"
+    if not was_joined:
+        return "no nn.Sequential calls a covered activation next, so it ran alone on our kernels"
     return None
 
 
-def reasons(model: nn.Module, records: Mapping[nn.Module, Any]) -> dict[str, str | None]:
+def reasons(model: nn.Module, records: Mapping[nn.Module, bool]) -> dict[str, str | None]:
     """By the name of each norm, why it did not run fused with an activation, or else None."""
     own = {id(layer.norm) for layer in model.modules() if isinstance(layer, BatchNormAct)}
     return {

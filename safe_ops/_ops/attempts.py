@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import autograd, checks, compiled, node, pooling
+from . import autograd, compiled, node
 from .inplace import prepare_write
-from .routing import Route, route, route_activation
+from .routing import Route, route_activation
 
 
 def try_node(formula: str, input: Any, inplace: Any, operand: Any, *constants: Any) -> Any:
@@ -25,8 +25,6 @@ def try_activation(formula: str, input: Tensor, inplace: bool, *constants: Any) 
         if inplace and node.ops.may_be_saved(input):
             node.before_write(input)
         out = node.ops.activate(formula, input, inplace, None, *constants)
-        if out is None:
-            out = autograd.try_dense(formula, input, inplace, *constants)
         if out is not None:
             return out
     way = route_activation(formula, input, *constants)
@@ -56,54 +54,3 @@ def run_dropout(op: str, input: Tensor, inplace: bool, kept: Tensor, *scales: fl
 def is_served(input: Any) -> bool:
     """Whether this is plainly an eager call on a tensor that the native kernels take."""
     return not is_dynamo_compiling() and node.ops.serves(input) is not None
-
-
-def _is_one_cpu_plane(input: Any) -> bool:
-    """Stock pools that on one thread. We might use several, which hangs in a forked child."""
-    return checks.can_inspect(input) and input.is_cpu and input.shape[:-2].numel() == 1
-
-
-def try_max_pool2d(
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: Any = False,
-    *,
-    relu: bool = False,
-) -> Tensor | None:
-    """The pooled input, or None where the stock op should run."""
-    if is_dynamo_compiling():  # It plans memory itself, and stock does not save the output.
-        return None
-    if not relu and _is_one_cpu_plane(input):
-        return None
-    out = node.ops.max_pool(input, kernel_size, stride, padding, dilation, ceil_mode, relu)
-    if out is not None:
-        return out
-    return pooling.run(input, (kernel_size, stride, padding, dilation), ceil_mode, relu)
-
-
-def try_max_pool1d(
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: Any = False,
-) -> Tensor | None:
-    if route(input) is not Route.EAGER or input.dim() not in (2, 3):
-        return None
-    options = []
-    for value, across in (
-        (kernel_size, 1),
-        (kernel_size if pooling.is_omitted(stride) else stride, 1),
-        (padding, 0),
-        (dilation, 1),
-    ):
-        options.append([across, *value] if isinstance(value, list | tuple) else [across, value])
-    if any(len(pair) != 2 for pair in options):
-        return None
-    kernel_size, stride, padding, dilation = options
-    out = try_max_pool2d(input.unsqueeze(-2), kernel_size, stride, padding, dilation, ceil_mode)
-    return None if out is None else out.squeeze(-2)

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import _torch as internals
 from .._autograd import readers
 from .._autograd.functions import OwnFunction
-from .._kernels import dense, layout, operators, reference
+from .._kernels import layout, operators, reference
 from .._kernels.formulas import FORMULAS
 from .inplace import prepare_write
 from .routing import Route, is_recording, route
@@ -46,20 +46,15 @@ class Call(NamedTuple):
     b: float
     inplace: bool
     anchors: Anchors
-    is_dense: bool = False  # Whether _kernels/dense.py takes it, which needs no saved order.
     given: tuple[Tensor, Tensor] | None = None  # For a backward map, the mask and its order.
 
 
 class SafeMask(OwnFunction):
     @staticmethod
     def forward(ctx: Any, input: Tensor, operand: Tensor | None, call: Call) -> Tensor:
-        formula, a, b, inplace, anchors, is_dense, given = call
-        order: Tensor | None
+        formula, a, b, inplace, anchors, given = call
         if given:
             out, (mask, order) = _masked(input, *given, formula, a), given
-        elif is_dense:
-            out, mask = dense.activate(input, formula, a, b, inplace)
-            order, ctx.strides = None, out.stride()
         elif inplace:
             out, (mask, order) = (input, operators.activate_(input, operand, formula, a, b))
         else:
@@ -77,11 +72,7 @@ class SafeMask(OwnFunction):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         mask, order = ctx.saved_tensors
-        if order is None and dense.takes_gradient(grad):
-            result = dense.apply_mask(grad, mask, ctx.strides, ctx.formula, ctx.a)
-        else:
-            order = operators.new_order(layout.order_by(ctx.strides)) if order is None else order
-            result = _apply_mask(grad, mask, order, ctx.formula, ctx.a, ctx.anchors)
+        result = _apply_mask(grad, mask, order, ctx.formula, ctx.a, ctx.anchors)
         if ctx.follows_grad and route(grad) is Route.EAGER and grad.stride() != result.stride():
             result = torch.where(grad.new_zeros((), dtype=torch.bool), grad.detach(), result)
         grad = result
@@ -104,9 +95,7 @@ def _apply_mask(
         bits = layout.unflatten(reference.unpack(mask, grad.numel()), grad.shape, dims)
         result = FORMULAS[formula].apply(reference.widen(grad), None, a, a, bits)[0].to(grad.dtype)
     elif torch.is_grad_enabled():
-        result = SafeMask.apply(
-            grad, None, Call(formula, a, a, False, anchors, False, (mask, order))
-        )
+        result = SafeMask.apply(grad, None, Call(formula, a, a, False, anchors, (mask, order)))
     else:
         return _masked(grad, mask, order, formula, a)
     return anchored(result, anchors)
@@ -129,13 +118,3 @@ def run(
         prepare_write(op, input, recording)
     anchors = anchors_of(input, operand) if recording and FORMULAS[formula].activation else []
     return _watched(input, operand, Call(formula, float(a), float(b), bool(inplace), anchors))
-
-
-def try_dense(formula: str, input: Any, inplace: Any, a: Any = 0.0, b: Any = 0.0) -> Tensor | None:
-    """With no extension, a shortcut past the routing. It declines as the C++ node does."""
-    if not dense.takes(input, a, b):
-        return None
-    if inplace:
-        prepare_write(formula, input, recording=True)
-    call = Call(formula, float(a), float(b), bool(inplace), anchors_of(input), is_dense=True)
-    return _watched(input, None, call)

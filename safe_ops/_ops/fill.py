@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._autograd import readers
 from .._autograd.functions import OwnFunction
-from .._kernels import layout, operators, reference
+from .._kernels import layout, operators
 from . import autograd, checks, compiled, constants, stock
 from .inplace import prepare_write
 from .routing import Route, is_recording, route, route_call
@@ -20,8 +20,9 @@ class SafeBroadcastFill(OwnFunction):
     @staticmethod
     def forward(ctx: Any, input: Tensor, mask: Tensor, value: float, inplace: bool) -> Tensor:
         passes = mask.logical_not().contiguous().view(torch.uint8).view(-1)
-        packed = passes.new_empty((passes.numel() + 7) // 8)
-        reference.fold(passes, 1, packed, False)
+        packed = passes.new_zeros((passes.numel() + 7) // 8)
+        for bit, row in enumerate(passes.split(len(packed))):  # As Fold in csrc/kernels/kernels.h.
+            packed[: len(row)].add_(row, alpha=1 << bit)
         ctx.save_for_backward(packed)
         ctx.shape = mask.shape
         if not inplace:

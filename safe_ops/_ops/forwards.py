@@ -1,6 +1,8 @@
 """Wraps the ``forward`` of a stock class, for any number of users and in any order."""
 
 import functools
+import inspect
+import os
 import types
 from collections.abc import Callable
 from typing import Any, cast
@@ -25,6 +27,27 @@ def _wrapper(cls: type[nn.Module], wrap: Wrap, inner: Forward) -> Forward:
     return functools.update_wrapper(wrap(cls, inner), inner)
 
 
+def beside(stock: Forward, wrapper: Forward) -> Forward:
+    """Move the wrapper to stock's module. It must therefore use no global name of ours.
+
+    Dynamo chooses which functions to compile by their folder, and must choose as for stock's.
+    TorchScript reads stock's source, but looks its names up in the wrapper's globals.
+    """
+    stock = inspect.unwrap(stock)
+    folder = os.path.dirname(stock.__code__.co_filename)
+    code = wrapper.__code__.replace(co_filename=os.path.join(folder, "<safe_ops>"))
+    return types.FunctionType(code, stock.__globals__, closure=wrapper.__closure__)
+
+
+def _inheriting(cls: type[nn.Module], stock: Forward) -> Forward:
+    """For a class with no forward of its own. Its base class may be given another at any time."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return super(cls, self).forward(*args, **kwargs)  # type: ignore[misc]
+
+    return beside(stock, forward)
+
+
 def _inherited(cls: type[nn.Module]) -> Forward:
     for base in cls.__mro__[1:]:
         forward = _wrapped[base][0] if base in _wrapped else vars(base).get("forward")
@@ -41,7 +64,7 @@ def set_wrapped(cls: type[nn.Module], wrap: Wrap, wanted: bool) -> None:
         own, wraps = present, ()
     chosen = {*wraps, wrap} if wanted else set(wraps) - {wrap}
     wraps = tuple(sorted(chosen, key=lambda each: each.__name__))  # One set, one function.
-    forward = own or _inherited(cls)
+    forward = own or _wrapper(cast(Any, cls), _inheriting, _inherited(cls))
     for each in wraps:
         forward = _wrapper(cast(Any, cls), each, forward)
     if wraps:

@@ -1,7 +1,7 @@
 """The one place that decides how a call runs.
 
-The C++ node and try_dense() are shortcuts and decide nothing: they take only calls that this would
-send to ``EAGER`` or ``UNRECORDED``, and give the same result.
+The C++ node is a shortcut and decides nothing: it takes only calls that this would send to
+``EAGER`` or ``UNRECORDED``, and gives the same result.
 
 These get stock's op:
 
@@ -16,8 +16,8 @@ These get stock's op:
 - A constant that is a tensor, is NaN, or is too large for the type, since stock decides what that
   means. ``masked_fill`` does take NaN.
 - Dropout with a ``p`` of 0 or 1, or on a device where we cannot draw stock's numbers.
-- Max pooling in 3d, of a single plane on the CPU, with ``return_indices``, over more than 255
-  places, or with a dilation larger than the input.
+- Max pooling with no extension, in 3d, of a single plane on the CPU, with ``return_indices``, over
+  more than 255 places, or with a dilation larger than the input.
 - Under the patch, an op in place on overlapping memory.
 """
 

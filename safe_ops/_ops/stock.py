@@ -7,13 +7,18 @@ from torch import Tensor
 from torch.jit.annotations import BroadcastingList2
 
 from .._torch.stock import (
-    activation_named,
     batch_norm,
     dropout,
+    gelu,
     group_norm,
+    hardswish,
+    leaky_relu,
     max_pool2d,
+    mish,
     rectify,
     rectify_,
+    relu6,
+    silu,
 )
 
 
@@ -92,6 +97,29 @@ def relu_max_pool2d(
     ceil_mode: bool = False,
 ) -> Tensor:
     return max_pool2d(rectify(input), kernel_size, stride, padding, dilation, ceil_mode)
+
+
+def activation_named(input: Tensor, name: str | None, negative_slope: float) -> Tensor:
+    """TorchScript cannot look a function up in the table of _kernels/activations.py."""
+    if name is None:
+        return input
+    if name == "relu":
+        return rectify(input)
+    if name == "relu6":
+        return relu6(input)
+    if name == "leaky_relu":
+        return leaky_relu(input, negative_slope)
+    if name == "silu":
+        return silu(input)
+    if name == "hardswish":
+        return hardswish(input)
+    if name == "gelu":
+        return gelu(input)
+    if name == "gelu_tanh":
+        return gelu(input, approximate="tanh")
+    if name == "mish":
+        return mish(input)
+    raise ValueError("safe_ops: no norm has the activation " + name)
 
 
 def batch_norm_act(

@@ -10,7 +10,7 @@ from .. import _torch as internals
 from .. import functional
 from .._ops import draws
 from .._ops.affine import is_affine_batch_norm, is_affine_convolution, without_input
-from .._ops.attempts import try_max_pool1d, try_max_pool2d
+from .._ops.pooling import try_max_pool1d, try_max_pool2d
 from .._ops.routing import Route, route, takes_from_stock
 
 # Given a call of stock's op and its arguments, returns the result, or None for stock's.

@@ -95,11 +95,11 @@ def _probe() -> None:
     def block() -> Iterator[None]:
         try:
             set_on_this_thread(names)
-            reader_hooks.wrap_unpack_hooks(_as_patched_now)
+            reader_hooks.wrap_unpack_hooks(_as_patched_now, True)
             yield
         finally:
             set_on_this_thread(None)
-            reader_hooks.wrap_unpack_hooks(None)
+            reader_hooks.wrap_unpack_hooks(_as_patched_now, False)
 
     needed = hooks.PATCHED_OPS, hooks.HOOK_BLOCKS, hooks.LAYER_ATTRIBUTES
     trial = Trial(block, assign=hooks.LAYER_ATTRIBUTES.install)
@@ -116,7 +116,7 @@ def set_everywhere(names: frozenset[str]) -> None:
     bits, _everywhere = _bits(names), names
     if extension := native.loaded():
         extension.patch_everywhere(bits)
-    reader_hooks.wrap_unpack_hooks(_as_patched_now if names else None)
+    reader_hooks.wrap_unpack_hooks(_as_patched_now, bool(names))
 
 
 def _as_patched_now(unpack: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:

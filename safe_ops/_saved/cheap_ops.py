@@ -1,6 +1,5 @@
-"""What ``recompute()`` may run again, and at what cost. Both engines read this."""
+"""What ``recompute()`` may run again, and at what cost."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +31,7 @@ _NAMED = frozenset(
         ("cat", "roll", "flip", "constant_pad_nd", "_to_copy", "upsample_nearest2d"),
         (f"{kind}_pad{dims}d" for kind in ("reflection", "replication") for dims in "123"),
         ("_weight_norm_interface", "renorm", "tril", "triu"),  # These make weights.
-        ("activate", "norm_activation"),  # These are our own.
+        ("activate",),  # This is our own.
     )
     for name in names
 )
@@ -42,13 +41,10 @@ def _operator(space: str, name: str, overload: str) -> Any:
     return getattr(getattr(getattr(torch.ops, space), name, None), overload or "default", None)
 
 
-@functools.cache
 def replay_of(op: str) -> Any:
     """The operator to run in the place of one such as ``"aten::add_.Tensor"``, or None."""
     space, _, name = op.partition("::")
     name, _, overload = name.partition(".")
-    if (space, name) == ("safe_ops", "fused_norm"):  # This overload updates no statistics.
-        return _operator(space, name, "")
     pure = name if name.endswith("__") else name.removesuffix("_")
     given, found = (_operator(space, each, overload) for each in (name, pure))
     if found is None or torch.Tag.nondeterministic_seeded in found.tags:

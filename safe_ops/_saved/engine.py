@@ -1,7 +1,7 @@
-"""What the guards and ``recompute()`` ask of an engine.
+"""What the guards ask of an engine.
 
 The native engine hears of a write before it is made. It needs the extension and a recent torch.
-The plain engine copies or shares each tensor when it is saved, and needs neither.
+The plain engine copies each tensor when it is saved, and needs neither.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,6 @@ from torch import Tensor
 from .._torch import Hooks
 from .._torch.hooks import Hook
 from .records import Culprit, Record
-from .stack import Dropper
 
 ENGINE = "safe_ops_engine"  # On the ctx of a Function that ran under a guard: that guard's engine.
 BEGAN = "safe_ops_began"  # And the tick at which it began.
@@ -31,15 +30,6 @@ class Recomputation(NamedTuple):
 # Given a recomputation, the stale tensor that it was seen to read or None, and the number of its
 # backward or None for the running one. It raises if that backward must not go on.
 Judge = Callable[[Recomputation, Any, int | None], None]
-
-
-class Recorder(Dropper, Protocol):
-    """An engine's part in ``recompute()``."""
-
-    def start(self) -> None:
-        """Record how each result on this thread is made."""
-
-    def stop(self) -> None: ...
 
 
 class WriteLog(Protocol):
@@ -64,8 +54,6 @@ class Engine(Protocol):
 
     def hooks_for_guards(self, judge: Judge) -> list[Hook]:
         """Install the hooks that the guards need of this engine, and list them."""
-
-    def hooks_for_recompute(self) -> list[Hook]: ...
 
     def hooks_for_diagnose(self) -> list[Hook]:
         """Those that diagnose() needs as well."""
@@ -106,5 +94,3 @@ class Engine(Protocol):
         """How many writes have reached any record so far, if the engine can tell."""
 
     def new_write_log(self) -> WriteLog: ...
-
-    def recorder(self) -> Recorder: ...

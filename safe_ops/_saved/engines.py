@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ from .engine import Engine
 from .plain.engine import PLAIN
 
 # Installs a feature's hooks on an engine, and lists them with the trials to probe them under.
-Prepare = Callable[[Engine], list[tuple[list[hooks.Hook], Trial]]]
+Prepare = Callable[[Any], list[tuple[list[hooks.Hook], Trial]]]
 
 _chosen: dict[tuple[str, bool], Engine] = {}
 _warned: set[str] = set()
@@ -28,36 +29,42 @@ def _failures(engine: Engine, prepare: Prepare) -> str:
     return "; ".join(dict.fromkeys(failures))
 
 
-def _why_not_native(prepare: Prepare) -> str:
+def may_be_native() -> bool:
+    return native.IS_SUPPORTED and backends.extension() is not None
+
+
+def why_not_native(feature: str, prepare: Prepare) -> str:
+    """Empty if the native engine builds, and passes this feature's probes."""
     try:
         failures = _failures(native.load(), prepare)
+        reason = failures and f"torch {torch.__version__} does not call its hook on {failures}"
     except BuildError as error:
-        return str(error)
-    return failures and f"torch {torch.__version__} does not call its hook on {failures}"
-
-
-def _choose(feature: str, prepare: Prepare, may_be_native: bool) -> Engine:
-    reason = _why_not_native(prepare) if may_be_native else ""
-    if may_be_native and not reason:
-        return native.load()
+        reason = str(error)
     if reason and backends.forced() == "cpp":
         raise RuntimeError(f"SAFE_OPS_BACKEND=cpp cannot run {feature}(): {reason}")
+    return reason
+
+
+def _choose(feature: str, prepare: Prepare, tries_native: bool) -> Engine:
+    reason = why_not_native(feature, prepare) if tries_native else ""
+    if tries_native and not reason:
+        return native.load()
     if failures := _failures(PLAIN, prepare):
         raise hooks.refusal(feature, failures)
     if reason and reason not in _warned:
         _warned.add(reason)
         warnings.warn(
             f"safe_ops is using its plain engine for {feature}(), which is slower and must copy "
-            f"every saved tensor that it cannot share, because {reason}.",
+            f"every saved tensor, because {reason}.",
             RuntimeWarning,
             stacklevel=2,
         )
     return PLAIN
 
 
-def choose(feature: str, prepare: Prepare, *, may_be_native: bool = True) -> Engine:
+def choose(feature: str, prepare: Prepare) -> Engine:
     """The native engine if it builds and passes its probes, or else the plain one if that does."""
-    key = feature, may_be_native and native.IS_SUPPORTED and backends.extension() is not None
+    key = feature, may_be_native()
     if key not in _chosen:
         with first_use.lock:
             if key not in _chosen:

@@ -40,7 +40,9 @@ class _WriteLog:
         return lambda record: record.culprit()
 
 
-class _Recorder:
+class Recorder:
+    """The ``Dropper`` of recompute(). From start() to stop() it records each result's recipe."""
+
     def __init__(self, extension: Any) -> None:
         self._extension = extension
         self.start, self.stop = extension.start_recording, extension.stop_recording
@@ -56,7 +58,7 @@ class _Recorder:
 
 class NativeEngine:
     def __init__(self, extension: Any) -> None:
-        self._extension, self._recorder = extension, _Recorder(extension)
+        self._extension, self.recorder = extension, Recorder(extension)
         self.library = extension.__file__
         self.run_node, self.override_split = extension.run_node, extension.override_split
         self.now, self.fast_hooks = extension.now, extension.fast_hooks
@@ -151,9 +153,6 @@ class NativeEngine:
 
     def new_write_log(self) -> _WriteLog:
         return _WriteLog(self._extension)
-
-    def recorder(self) -> _Recorder:
-        return self._recorder
 
 
 _engine: NativeEngine | None = None

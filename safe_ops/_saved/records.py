@@ -53,18 +53,11 @@ class Record(Protocol):
     def for_backward(self) -> Tensor:
         """The live tensor, when that is known to hold the saved values."""
 
-    def is_shared(self) -> bool:
-        """Whether its copy still shares the tensor's memory, as nobody has asked to write that."""
-
 
 def unexpanded(tensor: Tensor, strides: tuple[int, ...] | None) -> Tensor:
     if not strides or 0 not in strides:
         return tensor
     return tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
-
-
-def share_memory(a: Tensor, b: Tensor) -> bool:
-    return internals.address_of(a) == internals.address_of(b)
 
 
 def _bits(tensor: Tensor) -> Tensor:
@@ -83,7 +76,7 @@ def can_compare(values: Tensor) -> bool:
 
 
 def _is_view_of_same(a: Tensor, b: Tensor) -> bool:
-    if not (storage_of(a) and storage_of(b) and share_memory(a, b)):
+    if not (storage_of(a) and storage_of(b) and internals.address_of(a) == internals.address_of(b)):
         return False
     places = [(t.stride(), t.storage_offset(), t.is_conj(), t.is_neg()) for t in (a, b)]
     return places[0] == places[1]
@@ -105,8 +98,6 @@ def differs(record: Record, copy: Tensor | None, values: Tensor | None) -> bool:
     A kernel may ask for a writable pointer only to read, so a copy alone proves nothing.
     """
     if copy is None or record.strides is None:
-        return False
-    if record.is_shared() and values is record.live():
         return False
     if values is None or values.shape != record.shape:
         return True

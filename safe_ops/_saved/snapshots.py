@@ -10,8 +10,8 @@ from torch import Tensor
 from .. import _torch as internals
 from .._autograd import graph
 from .._autograd.tensors import storage_of
-from . import exemptions, sharing, sites
-from .records import Culprit, share_memory, unexpanded
+from . import exemptions, sites
+from .records import Culprit, unexpanded
 
 # With no tracker of writes, the producer is read from grad_fn, which is safe only so often between
 # one backward and the next: see running_node().
@@ -21,9 +21,7 @@ _nodes_seen = 0
 class Snapshot:
     """A copy made at save time, for a tensor whose writes could go unheard."""
 
-    def __init__(
-        self, tensor: Tensor, tick: int, write_tracker: Any = None, is_lazy: bool = False
-    ) -> None:
+    def __init__(self, tensor: Tensor, tick: int, write_tracker: Any = None) -> None:
         """``write_tracker`` is a record of the native engine that only learns who writes."""
         global _nodes_seen
         base: Any = internals.base_of(tensor)
@@ -37,28 +35,18 @@ class Snapshot:
         )
         self.is_unread = False  # Only its node can tell: see exemptions.py.
         self.producer = self.write_tracker.producer if self.write_tracker else -1
-        node = None
         if not self.write_tracker and not base.is_leaf and _nodes_seen < graph.MOST_SHOWN:
             _nodes_seen += 1
-            self.producer = internals.sequence_number(node := base.grad_fn)
+            self.producer = internals.sequence_number(base.grad_fn)
         self.saved_at, self.saved_site = tick, sites.here()
         self.heard = Culprit()  # With no tracker, others fill this in.
         self.base = weakref.ref(base)
         self.version = internals.version_of(tensor)
         self._dated = self.version, 0
         with internals.outside_dispatch_modes(tensor):
-            lazy = sharing.lazy_copy(tensor, base, node) if is_lazy and self.storage else None
             self._alias = tensor.detach()
-            self._checksum = None if lazy is None else sharing.checksum(lazy)
-            self._copy = unexpanded(self._alias if lazy is None else lazy, self.strides)
-            if lazy is None:
-                self._copy = self._copy.clone()
+            self._copy = unexpanded(self._alias, self.strides).clone()
         self._is_counted = False
-
-    def __del__(self) -> None:
-        if getattr(self, "_checksum", None) is not None:
-            self._copy = self._checksum = None  # type: ignore[assignment]
-            sharing.release(self.storage, self._alias.untyped_storage())
 
     def live(self) -> Tensor:
         """If the tensor has moved and its old memory was freed, the copy stands in."""
@@ -74,7 +62,7 @@ class Snapshot:
         return self._copy
 
     def count_copy(self, totals: dict[int, tuple[int, int]]) -> None:
-        if not self._is_counted and not self.is_shared():
+        if not self._is_counted:
             count, size = totals.get(self.saved_site, (0, 0))
             totals[self.saved_site] = count + 1, size + (self._copy.nbytes if self.storage else 0)
             self._is_counted = True
@@ -82,16 +70,8 @@ class Snapshot:
     def is_exempt(self, may_look: Callable[[], bool]) -> bool | None:
         return exemptions.is_exempt(self, self.base() is None, may_look)
 
-    def is_shared(self) -> bool:
-        return self._checksum is not None and share_memory(self._copy, self._alias)
-
-    def loss(self) -> str | None:
-        # On a GPU the answer would synchronise, so it is only asked for where there is a sign.
-        if self._checksum is None or not (self._copy.is_cpu or self.version_moved()):
-            return None
-        with internals.outside_dispatch_modes():
-            is_intact = torch.equal(sharing.checksum(self._copy), self._checksum)
-        return None if is_intact else "unexplained"
+    def loss(self) -> None:
+        """Its copy is never lost."""
 
     def culprit(self) -> Culprit:
         return self.write_tracker.culprit() if self.write_tracker else self.heard

@@ -119,6 +119,12 @@ def _marked(hooks: Hooks, entry: _Entry) -> Hooks:
     return hooks
 
 
+def as_exact(pack: Any, unpack: Any) -> Hooks:
+    """Mark hooks that keep and check each tensor as stock does, which are then not foreign."""
+    hooks = pack, functools.partial(unpack)
+    return _marked(hooks, _Entry(hooks, None, None, None, None))
+
+
 def _plain(entry: _Entry) -> Hooks:
     keeper, dropper = entry.keeper, entry.dropper
     hooks: Any = keeper and keeper.with_fast_path(*_marked(keeper.hooks(), entry))

@@ -85,29 +85,6 @@ def in_tracing_mode() -> bool:
         return True
 
 
-@functools.cache
-def _usual_keys() -> tuple[int, int]:
-    """The dispatch keys of an ordinary CPU tensor, and those that every thread adds."""
-
-    def bits(*names: str) -> int:
-        sets = (torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in names)
-        return functools.reduce(lambda a, b: a | b, sets).raw_repr()
-
-    tensor = bits("CPU", "ADInplaceOrView", "AutogradCPU", "AutocastCPU")
-    return tensor, bits("BackendSelect", "ADInplaceOrView")
-
-
-def is_unwatched_cpu_tensor(tensor: Tensor) -> bool:
-    """Whether ops on it go straight to the CPU's kernels: no wrapper, mode, tracer or transform."""
-    try:
-        keys = torch._C._dispatch_keys(tensor), torch._C._dispatch_tls_local_include_set()
-        if (keys[0].raw_repr(), keys[1].raw_repr()) != _usual_keys():
-            return False
-        return not (torch._C._is_torch_function_mode_enabled() or in_dual_level() or is_profiling())
-    except AttributeError:
-        return False
-
-
 _top_hooks = find("torch._C._autograd._top_saved_tensors_default_hooks", None)
 
 
@@ -115,10 +92,6 @@ def active_unpack_hook() -> Any:
     """That of the innermost saved-tensor hooks, or None if there are none or that is not known."""
     hooks = _top_hooks and _top_hooks(True)
     return hooks[1] if hooks else None
-
-
-def may_have_hooks() -> bool:
-    return _top_hooks is None or _top_hooks(True) is not None
 
 
 def never_compiled(function: Function, *, nor_its_callees: bool = True) -> Function:

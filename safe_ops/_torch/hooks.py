@@ -65,15 +65,6 @@ def _wrap_method(cls: type, name: str, around: Callable[..., Any]) -> None:
     setattr(cls, name, never_compiled(wrapper))
 
 
-def _call_first(cls: type, name: str, first: Callable[[Any], None]) -> None:
-    def around(method: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.suppress(RuntimeError):  # It may have no memory of its own.
-            first(self)
-        return method(self, *args, **kwargs)
-
-    _wrap_method(cls, name, around)
-
-
 _library = functools.cache(lambda: torch.library.Library("aten", "IMPL"))
 _overridden: dict[str, Any] = {}
 
@@ -104,17 +95,8 @@ def _override_for_large(
     op: str, kernel: Callable[..., Any], extension: Any, fewest_bytes: dict[str, int]
 ) -> None:
     """The kernel gives None to decline. The extension calls it for no tensor that is smaller."""
-
-    def or_stock(stock: Callable[[], Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        out = kernel(*args, **kwargs)
-        return stock() if out is None else out
-
-    def natively() -> None:
-        extension.override_for_large(
-            op, never_compiled(kernel), fewest_bytes["cpu"], fewest_bytes["cuda"]
-        )
-
-    _override(op, or_stock, extension and natively)
+    sizes = fewest_bytes["cpu"], fewest_bytes["cuda"]
+    _override(op, kernel, lambda: extension.override_for_large(op, never_compiled(kernel), *sizes))
 
 
 def _set_or_delete(cls: type, name: str, value: Any = MISSING) -> None:
@@ -151,10 +133,13 @@ def _wrap_saved_tensors(cls: type, around: Callable[..., Any]) -> None:
 
 
 @functools.cache
-def _hear_resizes(first: Callable[[Any], None], *, of_tensors: bool) -> None:
-    _call_first(torch.UntypedStorage, "resize_", first)
-    for name in ("resize_", "resize_as_", "record_stream") if of_tensors else ():
-        _call_first(Tensor, name, first)
+def _hear_resizes(first: Callable[[Any], None]) -> None:
+    def around(resize: Callable[..., Any], storage: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.suppress(RuntimeError):  # It may have no memory of its own.
+            first(storage)
+        return resize(storage, *args, **kwargs)
+
+    _wrap_method(torch.UntypedStorage, "resize_", around)
 
 
 @functools.cache
@@ -292,7 +277,7 @@ LOSS_OPS = Hook(
 SOFTMAX_OPS = Hook(
     "`BackendSelect` of `softmax`, `log_softmax` and their backwards",
     "Inside `recompute()` they write over a tensor that nothing else can see.",
-    "when `recompute()` first starts on the native engine",
+    "when `recompute()` first starts",
     True,
     lambda extension: extension.hear_softmax(),
     None,
@@ -377,7 +362,7 @@ BACKWARD_OBSERVER = Hook(
 CHEAP_OP_LISTENER = Hook(
     "`BackendSelect` of each op that is cheap to run again",
     "It records how each result was made.",
-    "when `recompute()` first starts on the native engine",
+    "when `recompute()` first starts",
     True,
     lambda extension, replays, limits: extension.hear_cheap_ops(replays, limits),
     probes.result_is_rebuilt,
@@ -385,35 +370,18 @@ CHEAP_OP_LISTENER = Hook(
 STORAGE_RESIZE = Hook(
     "`UntypedStorage.resize_`",
     "Sharded training frees a weight that a result is to be rebuilt from.",
-    "when `recompute()` first starts on the native engine",
+    "when `recompute()` first starts",
     True,
-    functools.partial(_hear_resizes, of_tensors=False),
+    _hear_resizes,
     probes.freed_source_is_kept,
 )
 
 # The plain engine
 
-SHARED_RESIZE = Hook(
-    "`resize_`, `resize_as_` and `record_stream`, before torch 2.16",
-    "They mishandle a copy-on-write storage, so it must first get its own memory.",
-    "when the plain engine first starts",
-    True,
-    functools.partial(_hear_resizes, of_tensors=True),
-    probes.shared_memory_is_cured,
-    applies=is_older_than("2.16"),
-)
-COPY_ON_WRITE = Hook(
-    "the copy-on-write state of a storage that is saved",
-    "A writer then moves to new memory, and leaves the saved values behind.",
-    "while a graph needs the storage",
-    False,
-    private.copy_on_write,
-    probes.sharing_is_ended_by_a_write,
-)
 DISPATCH_MODE = Hook(
     "the stack of dispatch modes",
     "It stands in for the listeners.",
-    "inside `diagnose()` and `recompute()` on the plain engine",
+    "inside `diagnose()` on the plain engine",
     False,
     private.enter_dispatch_mode,
     probes.dispatch_mode_sees_ops,

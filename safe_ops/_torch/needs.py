@@ -55,15 +55,14 @@ _SAVED_TENSORS = [
         """_DisableTorchDispatch _SetExcludeDispatchKeyGuard _TorchDispatchModeKey
         _are_functorch_transforms_active _current_autograd_node _current_graph_task_id
         _data_address _dispatch_has_kernel_for_dispatch_key _dispatch_tls_is_dispatch_key_included
-        _functions _get_dispatch_mode _increment_version _is_cow_tensor _len_torch_dispatch_stack
-        _pop_torch_dispatch_stack _push_on_torch_dispatch_stack _set_mkldnn_enabled
+        _functions _get_dispatch_mode _increment_version _len_torch_dispatch_stack
+        _pop_torch_dispatch_stack _push_on_torch_dispatch_stack
         _storage_Use_Count""",
     ),
     *_under("torch.Tensor", "_use_count"),
     *_under("torch.utils._python_dispatch", "TorchDispatchMode _disable_current_modes"),
     "torch.UntypedStorage._cdata",
     "torch._is_functional_tensor",
-    "torch._lazy_clone",
     "torch._library.custom_ops.increment_version",
     "torch.autograd.Variable._execution_engine",
     "torch.autograd._get_sequence_nr",
@@ -97,6 +96,8 @@ _RECOMPUTE = [
     "torch._log_softmax_backward_data",
 ]
 _FUSE = [
+    *_under("torch._C", "_get_dispatch_stack_at _len_torch_dispatch_stack"),
+    "torch._C._autograd._top_saved_tensors_default_hooks",
     "torch.ops.aten.relu.default._dispatch_cache",
     *_GLOBAL_MODULE_HOOKS,
     *_MODULES,

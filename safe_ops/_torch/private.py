@@ -100,14 +100,6 @@ def holders_of(tensor: Tensor) -> int:
     return tensor._use_count()  # type: ignore[attr-defined]
 
 
-def copy_on_write(tensor: Tensor) -> Tensor:
-    return torch._lazy_clone(tensor)
-
-
-def is_copy_on_write(tensor: Tensor) -> bool:
-    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
-
-
 def address_of(tensor: Tensor) -> int:
     """Of its storage. Unlike data_ptr(), this does not ask to write."""
     return torch._C._data_address(tensor)  # type: ignore[attr-defined]
@@ -210,11 +202,6 @@ def is_checkpoint_function(cls: type) -> bool:
     return cls is getattr(sys.modules.get("torch.utils.checkpoint"), "CheckpointFunction", None)
 
 
-def set_mkldnn_enabled(is_enabled: bool) -> None:
-    """The public attribute may be frozen, and the public function resets other flags."""
-    torch._C._set_mkldnn_enabled(is_enabled)
-
-
 def has_forward_hooks(module: torch.nn.Module, *, or_global: bool) -> bool:
     return bool(
         module._forward_hooks or (or_global and torch.nn.modules.module._global_forward_hooks)
@@ -247,13 +234,22 @@ class PassiveMode(torch.overrides.TorchFunctionMode):
     """A function mode of ours that changes no call, and takes arguments of any type."""
 
 
-def are_calls_unwatched() -> bool:
-    """Whether no function mode would miss a call of stock's that we replace."""
-    for place in range(torch._C._len_torch_function_stack()):
-        mode = torch._C._get_function_stack_at(place)
-        if not isinstance(mode, (PassiveMode, find("torch.utils._device.DeviceContext", ()))):
-            return False
-    return True
+def count_modes() -> tuple[int, int]:
+    """The function modes and the dispatch modes, but for those that are known to change no op."""
+    functions, dispatches = (
+        torch._C._len_torch_function_stack(),
+        torch._C._len_torch_dispatch_stack(),
+    )
+    if not (functions or dispatches):
+        return 0, 0
+    checkpoint = sys.modules.get("torch.utils.checkpoint")
+    names = "_CachingTorchDispatchMode", "_CachedTorchDispatchMode"  # A selective checkpoint's.
+    selective = (getattr(checkpoint, name, ()) for name in names)
+    passive = PassiveMode, DispatchMode, find("torch.utils._device.DeviceContext", ()), *selective
+    return (
+        sum(not isinstance(torch._C._get_function_stack_at(i), passive) for i in range(functions)),
+        sum(not isinstance(torch._C._get_dispatch_stack_at(i), passive) for i in range(dispatches)),
+    )
 
 
 def _set_function_modes(modes: list[Any]) -> None:

@@ -28,8 +28,8 @@ class Trial(NamedTuple):
     run_node: Any = None  # The extension's function that runs a node as the engine would.
 
 
-def _leaf(size: int = 4) -> Tensor:
-    return torch.ones(size, requires_grad=True)
+def _leaf() -> Tensor:
+    return torch.ones(4, requires_grad=True)
 
 
 def _gradient(out: Tensor) -> Tensor:
@@ -46,11 +46,11 @@ def _is_refused(program: Callable[[], object]) -> bool:
     return False
 
 
-def _slope_after(trial: Trial, write: Callable[[Tensor], object], size: int = 4) -> list[float]:
+def _slope_after(trial: Trial, write: Callable[[Tensor], object]) -> list[float]:
     """Save a factor of 2, or a result that is rebuilt from it, and then write to the factor."""
-    factor = nn.Parameter(torch.full((size,), 2.0), requires_grad=False)
+    factor = nn.Parameter(torch.full((4,), 2.0), requires_grad=False)
     with trial.block():
-        out = _leaf(size) * (factor * 1 if trial.rebuilds else factor)
+        out = _leaf() * (factor * 1 if trial.rebuilds else factor)
     write(factor)
     return _gradient(out).unique().tolist()
 
@@ -268,30 +268,6 @@ def result_is_rebuilt(trial: Trial) -> bool:
 
 def freed_source_is_kept(trial: Trial) -> bool:
     return _slope_after(trial, lambda factor: factor.untyped_storage().resize_(0)) == [2]
-
-
-def shared_memory_is_cured(trial: Trial) -> bool:
-    def grow_and_write(factor: Tensor) -> None:
-        _zero_through_a_pointer(factor.resize_(len(factor) + 1))
-
-    size = 1 << 14  # A smaller tensor is copied at once.
-    return all(
-        _slope_after(trial, w, size) == [2] for w in (_zero_through_a_pointer, grow_and_write)
-    )
-
-
-def sharing_is_ended_by_a_write(trial: Trial) -> bool:
-    factor = torch.full((1 << 14,), 2.0)
-    with trial.block():
-        factor = factor * 1
-        out = _leaf(len(factor)) * factor
-        was_shared = private.is_copy_on_write(factor)
-    _zero_through_a_pointer(factor)
-    return (
-        was_shared
-        and not private.is_copy_on_write(factor)
-        and (trial.rebuilds or bool(_gradient(out).all()))
-    )
 
 
 def dispatch_mode_sees_ops(trial: Trial) -> bool:

@@ -25,9 +25,6 @@ from torch.nn.functional import (
 from torch.nn.functional import relu as functional_relu
 
 __all__ = [
-    "NORM_ACTIVATIONS",
-    "SMOOTH_ACTIVATIONS",
-    "activation_named",
     "batch_norm",
     "dropout",
     "functional_relu",
@@ -52,26 +49,3 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
     if torch.overrides.has_torch_function((input,)):
         return functional_relu(input, inplace)
     return rectify_(input) if inplace else rectify(input)
-
-
-# In the order of csrc/kernels/curves.h. No mask can hold the slope of a smooth one.
-SMOOTH_ACTIVATIONS = ("silu", "hardswish", "gelu", "gelu_tanh", "mish")
-NORM_ACTIVATIONS = (None, "relu", "relu6", "leaky_relu", *SMOOTH_ACTIVATIONS)
-
-
-def activation_named(input: Tensor, name: str | None, negative_slope: float) -> Tensor:
-    if name is None:
-        return input
-    if name == "leaky_relu":
-        return leaky_relu(input, negative_slope)
-    if name == "silu":
-        return silu(input)
-    if name == "hardswish":
-        return hardswish(input)
-    if name == "gelu":
-        return gelu(input)
-    if name == "gelu_tanh":
-        return gelu(input, approximate="tanh")
-    if name == "mish":
-        return mish(input)
-    return relu6(input) if name == "relu6" else rectify(input)

@@ -20,10 +20,10 @@ from safe_ops._memory.trial import measure
 from ..harness import (
     BACKENDS,
     DEVICE,
-    HEARS_EVERY_POINTER,
     ROOT,
     TORCHSCRIPT,
     assert_equal,
+    needs_native_engine,
     use_backend,
 )
 
@@ -69,16 +69,15 @@ def pair(activation=nn.ReLU):
 
 
 def step(model, call=None):
-    """The output, the gradients and the state, and how many norms ran with their activations."""
+    """Its results, and for each norm that ran on our kernels whether its activation ran with it."""
     torch.manual_seed(1)
     x = torch.randn(3, 4, 5, 5, dtype=torch.float64, requires_grad=True)
     with calls.recording() as records:
         out = (call or model)(x * 1)
-    fused = sum(record.activated for record in records.values())
     grads = torch.autograd.grad(
         out, [x, *model.parameters()], torch.randn_like(out), allow_unused=True
     )
-    return (out, [g for g in grads if g is not None], model.state_dict()), fused
+    return (out, [g for g in grads if g is not None], model.state_dict()), list(records.values())
 
 
 def check(model, fused, change=lambda model: None):
@@ -86,13 +85,23 @@ def check(model, fused, change=lambda model: None):
     ours = fuse(copy.deepcopy(theirs))
     step(ours), step(theirs)
     change(ours), change(theirs)
-    (got, count), (wanted, _) = step(ours), step(theirs)
-    assert count == fused
+    (got, joined), (wanted, _) = step(ours), step(theirs)
+    assert sum(joined) == fused
     torch.testing.assert_close(got, wanted, rtol=1e-9, atol=1e-9)
 
 
 @pytest.mark.parametrize(
-    "activation", [nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.Hardswish, safe_ops.SafeReLU6]
+    "activation",
+    [
+        nn.ReLU,
+        nn.ReLU6,
+        nn.LeakyReLU,
+        nn.SiLU,
+        nn.Hardswish,
+        safe_ops.SafeReLU6,
+        nn.Hardtanh,
+        lambda: nn.Threshold(0.5, 2),
+    ],
 )
 @pytest.mark.parametrize("training", [True, False])
 def test_sequential_neighbours(activation, training):
@@ -103,7 +112,7 @@ def test_sequential_neighbours(activation, training):
     "function", [F.relu, F.relu6, F.leaky_relu, F.silu, F.hardswish, torch.relu, safe_ops.relu]
 )
 def test_functions(function):
-    check(block(lambda self, x: function(self.bn(x))), 1)
+    check(block(lambda self, x: function(self.bn(x))), 0)
 
 
 @pytest.mark.parametrize(
@@ -117,11 +126,11 @@ def test_the_norms_options(options, training):
 def test_other_dimensions_residuals_and_nesting():
     check(nn.Sequential(nn.Flatten(2), nn.BatchNorm1d(4), nn.Identity(), nn.ReLU()), 1)
     check(nn.Sequential(nn.Unflatten(2, (5, 1)), nn.BatchNorm3d(4), nn.SiLU()), 1)
-    check(nn.Sequential(nn.Sequential(nn.BatchNorm2d(4)), nn.ReLU()), 1)
-    check(Residual(), 1)
-    check(Residual(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))), 1)
+    check(nn.Sequential(nn.Sequential(nn.BatchNorm2d(4)), nn.ReLU()), 0)
+    check(Residual(), 0)
+    check(Residual(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))), 0)
     check(block(lambda self, x: F.leaky_relu(x + self.bn(x), 0.3, inplace=True)), 0)
-    check(safe_ops.convert(Residual()), 1)
+    check(safe_ops.convert(Residual()), 0)
 
 
 def test_each_norm_runs_on_our_kernels_and_a_sums_relu_may_be_overwritten():
@@ -138,7 +147,7 @@ def test_only_the_container_runs_a_pair_as_one_op():
     model, x = fuse(pair()), torch.randn(3, 4, 5, 5)
     assert model(x).grad_fn.name() == "SafeBatchNormActBackward"
     assert model[0](x).min() < 0
-    assert model[1](model[0](x)).grad_fn.name() == "SafeNormActivationBackward"
+    assert model[1](model[0](x)).grad_fn.name() == "SafeMaskBackward"
 
 
 def _second_user(self, x):
@@ -174,7 +183,7 @@ class Shifted(nn.ReLU):
 
 
 def test_other_uses_of_the_norms_output():
-    check(block(_second_user), 1)
+    check(block(_second_user), 0)
     for forward in (_adds_into_the_residual, _broadcasts, _shares_a_norm):
         check(block(forward), 0)
     check(block(lambda self, x: F.silu(self.bn(x) + x)), 0)
@@ -183,34 +192,30 @@ def test_other_uses_of_the_norms_output():
     check(pair(Shifted), 0)
     check(pair(nn.Tanh), 0)
     norm = nn.BatchNorm2d(4)
-    check(nn.Sequential(norm, nn.ReLU(), norm, nn.Tanh()), 1)
+    check(nn.Sequential(norm, nn.ReLU(), norm, nn.Tanh()), 0)
 
 
 @pytest.mark.parametrize(
-    ("change", "fused"),
+    "change",
     [
-        (lambda m: setattr(m, "drops", True), 1),
-        (lambda m: setattr(m.eval(), "drops", True), 1),
-        (lambda m: setattr(m, "relu", nn.Tanh()), 0),
-        (lambda m: setattr(m, "downsample", nn.Dropout()), 1),
-        (lambda m: setattr(m.relu, "forward", torch.sin), 0),
-        (lambda m: setattr(m.bn1, "forward", torch.sin), 0),
-        (lambda m: m.bn1.register_forward_hook(lambda _, x, y: y * 2), 0),
-        (lambda m: m.bn2.register_forward_pre_hook(lambda _, x: x[0].sin()), 1),
-        (lambda m: m.relu.register_forward_pre_hook(lambda _, x: x[0] - 1), 0),
-        (
-            lambda m: (
-                m.bn1.register_full_backward_hook(lambda *_: None)
-                and setattr(m.relu, "inplace", False)
-            ),
-            0,
+        lambda m: setattr(m, "drops", True),
+        lambda m: setattr(m.eval(), "drops", True),
+        lambda m: setattr(m, "relu", nn.Tanh()),
+        lambda m: setattr(m, "downsample", nn.Dropout()),
+        lambda m: setattr(m.relu, "forward", torch.sin),
+        lambda m: setattr(m.bn1, "forward", torch.sin),
+        lambda m: m.bn1.register_forward_hook(lambda _, x, y: y * 2),
+        lambda m: m.bn2.register_forward_pre_hook(lambda _, x: x[0].sin()),
+        lambda m: m.relu.register_forward_pre_hook(lambda _, x: x[0] - 1),
+        lambda m: (
+            m.bn1.register_full_backward_hook(lambda *_: None) and setattr(m.relu, "inplace", False)
         ),
-        (lambda m: m.register_forward_hook(lambda _, x, y: y * 2), 1),
-        (lambda m: nn.utils.parametrize.register_parametrization(m.bn1, "weight", nn.Tanh()), 0),
+        lambda m: m.register_forward_hook(lambda _, x, y: y * 2),
+        lambda m: nn.utils.parametrize.register_parametrization(m.bn1, "weight", nn.Tanh()),
     ],
 )
-def test_a_later_change_gives_the_unfused_models_result(change, fused):
-    check(Residual(), fused, change)
+def test_a_later_change_gives_the_unfused_models_result(change):
+    check(Residual(), 0, change)
 
 
 def test_whatever_watches_every_call_sees_tensors(monkeypatch):
@@ -246,8 +251,8 @@ def test_types_and_keys_stay_and_revert_undoes_it():
     model = Residual().double()
     wanted, layout = step(copy.deepcopy(model))[0], repr(model)
     assert fuse(model, exclude="bn2") is model and repr(model) == layout
-    assert step(copy.deepcopy(model))[1] == 1
-    assert_equal(step(revert(model)), (wanted, 0))
+    assert step(copy.deepcopy(model))[1] == [False]
+    assert_equal(step(revert(model)), (wanted, []))
     gc.collect()
     assert nn.BatchNorm2d not in norms._marks
     assert not hasattr(nn.Sequential.forward, "__wrapped__") or list(norms._marks)
@@ -262,19 +267,19 @@ def test_survives_copies_and_pickles():
     torch.save(model, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded):
-        assert step(twin)[1] == 1
+        assert step(twin)[1] == [False] * 2
 
 
 def test_format_4_loads():
     stored = torch.load(ROOT / "tests/stored/modules-v4.pt", DEVICE, weights_only=False)
-    assert step(stored["fused"].double())[1] == 1
+    assert len(step(stored["fused"].double())[1]) == 1
     out = stored["norm"].eval()(stored["input"])
     torch.testing.assert_close(out, stored["output"])
 
 
 def test_neither_convert_nor_the_patch_fuses():
     with safe_ops.patch(ops="all"):
-        assert step(safe_ops.convert(pair().double()))[1] == 0
+        assert step(safe_ops.convert(pair().double()))[1] == []
 
 
 @pytest.mark.parametrize("way", [safe_ops.recompute, safe_ops.protect, safe_ops.diagnose])
@@ -289,7 +294,7 @@ def test_guards_recompute_and_checkpoints_change_no_bit(way, reentrant):
 
     (got, count), (wanted, _) = step(twin, call), step(model)
     assert_equal(got[:2], wanted[:2])
-    assert count == 2
+    assert count == [False] * 4
 
 
 def test_recompute_drops_the_output():
@@ -300,7 +305,7 @@ def test_recompute_drops_the_output():
     assert alone > 3 * x.nbytes and alone - both == x.nbytes
 
 
-@pytest.mark.skipif(not HEARS_EVERY_POINTER, reason="the plain engine rebuilds nothing from inputs")
+@needs_native_engine
 def test_recompute_rebuilds_the_output_from_the_models_input():
     model = nn.Sequential(*pair(nn.SiLU), nn.Conv2d(4, 4, 1))
     x = torch.randn(8, 4, 16, 16, requires_grad=True)

@@ -1,4 +1,4 @@
-"""An activation that finds its norm from the tensor that it receives."""
+"""An activation that receives a fused norm's output, where no container joins the two."""
 
 import contextlib
 import copy
@@ -16,6 +16,7 @@ from ..harness import DEVICE, STOCK_ERROR, forked
 from .test_fuse import _on_the_device, pytestmark  # noqa: F401
 
 PIECEWISE = [torch.Tensor.relu, torch.relu_, F.relu6, F.leaky_relu, F.leaky_relu_]
+PIECEWISE += [F.hardtanh_, lambda y: F.threshold(y, 0.5, 2.0)]
 SMOOTH = [F.silu, F.hardswish, lambda y: F.silu(y, True), lambda y: F.hardswish(y, True)]
 SMOOTH += [F.gelu, lambda y: F.mish(y, True)]
 each_activation = pytest.mark.parametrize("act", PIECEWISE + SMOOTH)
@@ -54,12 +55,12 @@ def test_gradients_of_two_orders_with_a_second_user(act, training, layout):
     compare(program, training, layout)
 
 
-@each_activation
+@pytest.mark.parametrize("act", PIECEWISE)
 def test_saves_a_bit_for_each_element_at_most(act):
     norm, x = safe_ops.fuse(nn.BatchNorm2d(8)), torch.randn(8, 8, 16, 16, requires_grad=True)
     for _ in range(2):
         kept = live_and_peak(lambda: act(norm(x)).sum(), DEVICE)[0]
-    assert kept < x.nbytes / 20 or (DEVICE != "cpu" and act in SMOOTH)
+    assert kept < x.nbytes / 20
 
 
 @pytest.mark.parametrize("act", [F.relu, F.silu])
@@ -196,7 +197,7 @@ def test_deep_graph_is_freed():
         print(x.grad_fn.name())
         del x
     """
-    assert forked(code=code).stdout == "SafeNormActivationBackward\n"
+    assert forked(code=code).stdout == "SafeMaskBackward\n"
 
 
 @pytest.mark.slow

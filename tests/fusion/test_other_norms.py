@@ -11,7 +11,7 @@ import safe_ops
 from safe_ops._fusion import calls
 from safe_ops._memory.allocations import live_and_peak
 
-from ..harness import DEVICE, HEARS_EVERY_POINTER, ROOT, TORCHSCRIPT
+from ..harness import DEVICE, ROOT, TORCHSCRIPT, needs_native_engine
 from .test_fuse import _on_the_device, pytestmark  # noqa: F401
 from .test_later_activations import gradients
 
@@ -26,7 +26,7 @@ TANH = functools.partial(nn.GELU, "tanh")
 
 
 class Called(nn.Sequential):
-    """Its activation has to find the norm from the tensor."""
+    """Its norm runs alone."""
 
     def forward(self, x):
         return self[1](self[0](x))
@@ -45,7 +45,7 @@ def compare(stock, x, fuses=True):
             penalty = gradients(out.contiguous(), model, leaf, create_graph=True)[0].square().sum()
             twice = gradients(penalty, model, leaf)
             found.append((out, out.stride(), once, twice, model.state_dict(), model))
-        assert any(record.activated for record in records.values()) == fuses
+        assert any(records.values()) == fuses
     torch.testing.assert_close(found[0][:-1], found[1][:-1], rtol=1e-6, atol=1e-6)
 
 
@@ -56,7 +56,7 @@ def compare(stock, x, fuses=True):
 def test_runs_fused_with_stocks_results(name, activation, container, is_channels_last):
     make, dims = NORMS[name]
     x = torch.randn(3, *(7, 3, 2)[:dims], 6, dtype=torch.float64).movedim(-1, 1)
-    fuses = DEVICE == "cpu" or container is nn.Sequential or activation is nn.LeakyReLU
+    fuses = container is nn.Sequential
     model = container(make(), activation()).double()
     compare(model, x if is_channels_last else x.contiguous(), fuses)
 
@@ -98,7 +98,7 @@ def test_scripts_and_compiles(name):
 @pytest.mark.parametrize("norm", [lambda: nn.GroupNorm(4, 16), lambda: nn.InstanceNorm2d(16)])
 @pytest.mark.parametrize("activation", [nn.SiLU, nn.LeakyReLU])
 @pytest.mark.parametrize("container", [nn.Sequential, Called])
-@pytest.mark.skipif(not HEARS_EVERY_POINTER, reason="recompute() is then the plain engine's")
+@needs_native_engine
 def test_adds_up_with_recompute(norm, activation, container):
     blocks = [(nn.Conv2d(16, 16, 1), container(norm(), activation())) for _ in range(6)]
     stock, x = nn.Sequential(*sum(blocks, ())), torch.randn(2, 16, 64, 64)
@@ -107,7 +107,9 @@ def test_adds_up_with_recompute(norm, activation, container):
         loss = safe_ops.recompute(lambda: model(x).sum())
         return [live_and_peak(lambda: loss().backward(), DEVICE)[1] for _ in range(2)][1]
 
-    assert peak(safe_ops.fuse(copy.deepcopy(stock))) <= peak(stock)
+    # Where the activation is stock's nothing is gained, and our statistics are a little larger.
+    statistics = 6 * 2 * 16 * 24 if (container, activation) == (Called, nn.SiLU) else 0
+    assert peak(safe_ops.fuse(copy.deepcopy(stock))) <= peak(stock) + statistics
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="the stored model is on the CPU")
@@ -117,4 +119,4 @@ def test_model_stored_in_format_6_opens_fused():
     (model := stored["fused"]).load_state_dict(stored["state"])
     with calls.recording() as records:
         torch.testing.assert_close(model(stored["input"]), stored["output"])
-    assert [record.activated for record in records.values()] == [True] * 4
+    assert list(records.values()) == [True] * 4

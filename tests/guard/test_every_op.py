@@ -8,9 +8,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import safe_ops
-from safe_ops._saved import sharing
 
-from ..harness import HEARS_EVERY_POINTER, EmptyMode, assert_equal, reseed
+from ..harness import EmptyMode, assert_equal, reseed
 from ..ops.test_opinfo import op_infos, samples_of
 
 pytestmark = pytest.mark.slow
@@ -29,8 +28,7 @@ def gradients(info, sample):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_guards_change_no_ops_gradient(extension, monkeypatch):
-    monkeypatch.setattr(sharing, "FEWEST_BYTES", 0)  # The samples are small.
+def test_guards_change_no_ops_gradient(extension):
     compared = 0
     for info in op_infos().values():
         if torch.float64 not in info.supported_backward_dtypes("cpu"):
@@ -46,7 +44,7 @@ def test_guards_change_no_ops_gradient(extension, monkeypatch):
             for guard, is_mode in (
                 (safe_ops.protect(parameters="raise"), False),
                 (safe_ops.diagnose(), not extension),
-                (safe_ops.recompute(), not (extension and HEARS_EVERY_POINTER)),
+                (safe_ops.recompute(), False),
             ):
                 with guard:
                     got = gradients(info, sample)
@@ -59,7 +57,7 @@ def test_guards_change_no_ops_gradient(extension, monkeypatch):
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize("is_inside", [False, True])
 def test_kernel_that_asks_for_a_pointer_in_a_parallel_loop(extension, guard, reduction, is_inside):
-    count = sharing.FEWEST_BYTES // 4
+    count = 1 << 14
     x = torch.randn(3, count, 4, requires_grad=True)
     labels = torch.ones(count, 1, dtype=torch.long), [3] * count, [1] * count
 

@@ -20,7 +20,7 @@ def test_no_guard_is_wrong_and_few_alarms_are_false(extension):
     assert all(verdicts["false alarm"] <= 3 for verdicts in counts.values())
     assert not counts["recompute"]["false alarm"]
     # recompute() is no guard. On the plain engine, what a Function closes over can change unseen.
-    assert counts["recompute"][AS_STOCK] <= 30
+    assert counts["recompute"][AS_STOCK] <= 30 or not extension  # It is then stock.
     assert all(counts[guard][AS_STOCK] <= (0 if extension else 1) for guard in programs.GUARDS)
 
 

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from safe_ops._kernels import norms, reference
+from safe_ops._kernels.activations import ACTIVATIONS, Activation
 from safe_ops._kernels.formulas import FORMULAS
-from safe_ops._torch.stock import NORM_ACTIVATIONS, SMOOTH_ACTIVATIONS
 
 from ..harness import DTYPES, assert_same, values
 
@@ -106,6 +106,15 @@ class Contract:
         kernels.put(out.zero_(), index.view(2, 3, 1).expand(2, 3, 3).contiguous(), 1.0)
         assert out.sum(2).tolist() == [[3, 0, 0, 3], [0, 3, 0, 0]]
 
+    def test_hardtanh_passes_the_gradient_at_nan_as_on_cuda(self, kernels):
+        x, mask = torch.tensor([torch.nan, 0, -1, 1]), torch.zeros(1, dtype=torch.uint8)
+        kernels.map("hardtanh", -1.0, 1.0, x, None, 1, x, mask)
+        assert mask.item() == 0b0011
+
+
+class PoolContract:
+    """Only the native backends pool. The oracle is stock's op."""
+
     @each_type
     @pytest.mark.parametrize(
         "window",
@@ -126,19 +135,17 @@ class Contract:
         ]:
             x = values(*shape, dtype=dtype).round()
             x[0, :2] = -torch.inf
-            size = F.max_pool2d(x.permute(0, 3, 1, 2), *window, True).permute(0, 2, 3, 1).shape
-            grad = torch.randint(-4, 4, size).to(dtype)
-            results = []
-            for implementation in (kernels, reference):
-                out, places, back = (
-                    x.new_ones(size),
-                    torch.ones(size, dtype=torch.uint8),
-                    torch.ones_like(x),
-                )
-                implementation.pool(x, window, relu, out, places)
-                implementation.unpool(grad, places, window, back)
-                results.append((out, places, back))
-            assert_same(*results)
+            images = x.permute(0, 3, 1, 2).contiguous().cpu().requires_grad_()
+            wanted = F.max_pool2d(images.relu() if relu else images, *window, True)
+            grad = torch.randint_like(wanted, -4, 4)
+            wanted.backward(grad)
+            grad = grad.permute(0, 2, 3, 1).contiguous().to(x.device)
+            out, back = torch.ones_like(grad), torch.ones_like(x)
+            places = torch.ones_like(grad, dtype=torch.uint8)
+            kernels.pool(x, window, relu, out, places)
+            kernels.unpool(grad, places, window, back)
+            assert_same(out.cpu(), wanted.detach().permute(0, 2, 3, 1), zero_signs=False)
+            assert_same(back.cpu(), images.grad.permute(0, 2, 3, 1), zero_signs=False)
 
     @pytest.mark.parametrize("bits", [1, 2, 4])
     def test_fold_and_unfold(self, kernels, bits):
@@ -155,11 +162,6 @@ class Contract:
             kernels.fold(back, bits, packed, True)
             assert_same(back, places)
 
-    def test_hardtanh_passes_the_gradient_at_nan_as_on_cuda(self, kernels):
-        x, mask = torch.tensor([torch.nan, 0, -1, 1]), torch.zeros(1, dtype=torch.uint8)
-        kernels.map("hardtanh", -1.0, 1.0, x, None, 1, x, mask)
-        assert mask.item() == 0b0011
-
     def test_unpool_passes_over_a_place_outside_the_input(self, kernels):
         places = torch.tensor([0, 255, 9, 8], dtype=torch.uint8).view(1, 2, 2, 1)
         out = torch.ones(1, 2, 2, 1)
@@ -167,17 +169,27 @@ class Contract:
         assert not out.any()
 
 
+def value_and_slope(kernels, formula, z):
+    """Of an activation in float32, after a norm that changes nothing."""
+    x, one = z.view(1, 1, -1), torch.ones(1)
+    inputs = {"x": x, "residual": x, "grad": torch.ones_like(x), "weight": one, "bias": one * 0}
+    inputs |= {"mean": one * 0, "var": one * (1 - norms.EPS)}
+    found = norms.run(kernels, norms.Case(x.shape, x.dtype, Activation(formula), False), inputs)
+    return (found[name].cpu().double().view(-1) for name in ("out", "grad_x"))
+
+
 class NormContract:
     """The optional family. Its oracle is stock's norms in float64."""
 
     @each_type
-    @pytest.mark.parametrize("activation", NORM_ACTIVATIONS)
-    def test_norm_with_ragged_runs_in_both_layouts(self, kernels, dtype, activation):
+    @pytest.mark.parametrize("formula", ["copy", *ACTIVATIONS])
+    def test_norm_with_ragged_runs_in_both_layouts(self, kernels, dtype, formula):
+        activation = Activation(formula, 0.25, 6.0)
         planes = [(3, 5, 2), (4, 3, 49), (1, 6, 64), (9, 2, 1100), (70, 4, 7)]
         rows = [(5, 1, 1), (33, 7, 1), (20, 24, 1), (300, 32, 1), (11, 265, 1)]
         for number, shape in enumerate([*planes, *rows]):
             for trains in (True, False):
-                has_residual = activation not in SMOOTH_ACTIVATIONS and number % 2 == trains
+                has_residual = not activation.is_smooth() and number % 2 == trains
                 case = norms.Case(shape, dtype, activation, trains, has_residual, number % 3 == 0)
                 norms.compare(kernels, case, torch.get_default_device())
 
@@ -193,8 +205,36 @@ class NormContract:
         rows = [((60, 8, 1), 3, 4), ((40, 70, 1), 2, 35), ((9, 7, 1), 1, 7), ((3300, 10, 1), 2, 5)]
         for number, (shape, samples, group) in enumerate([*planes, *rows]):
             has_mask = activation == "leaky_relu" and number % 3 > 0
-            case = norms.Case(shape, dtype, activation, True, has_mask, number % 2, samples, group)
+            case = norms.Case(
+                shape,
+                dtype,
+                Activation(activation, 0.25),
+                True,
+                has_mask,
+                number % 2,
+                samples,
+                group,
+            )
             norms.compare(kernels, case, torch.get_default_device())
+
+    @pytest.mark.parametrize(
+        ("formula", "atol"), [("silu", 1e-35), ("gelu", 1e-7), ("gelu_tanh", 1e-7), ("mish", 1e-7)]
+    )
+    def test_smooth_activation_over_the_whole_range(self, kernels, formula, atol):
+        huge = 1e18 if formula == "gelu_tanh" else 1e30  # Beyond that, stock's slope is NaN.
+        z = torch.cat([torch.linspace(-110, 110, 4001), torch.tensor([-huge, huge, 0])])
+        exact = Activation(formula).stock(leaf := z.cpu().double().requires_grad_())
+        value, slope = value_and_slope(kernels, formula, z)
+        torch.testing.assert_close(value, exact, rtol=5e-7, atol=atol)
+        torch.testing.assert_close(
+            slope, torch.autograd.grad(exact.sum(), leaf)[0], rtol=0, atol=2e-6
+        )
+
+    def test_hardswish_has_the_devices_slope_at_nan(self, kernels):
+        z = torch.full((64,), torch.nan)
+        is_gpu = z.is_cuda or getattr(kernels, "target", None) == "cuda"
+        slope = [*value_and_slope(kernels, "hardswish", z)][1]
+        assert (slope == 1).all() if is_gpu else slope.isnan().all()
 
     def test_norm_passes_the_check_that_first_use_makes(self, kernels):
         for case in norms.cases():

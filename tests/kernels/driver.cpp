@@ -65,6 +65,11 @@ int64_t number() {
   return value;
 }
 
+template <class... Fs>
+void print_names(FormulaList<Fs...>) {
+  (printf("%s ", Fs::kName), ...);
+}
+
 struct Buffer {
   void* block;
   char* data;
@@ -75,8 +80,7 @@ struct Buffer {
 
 int main() {
   // The names of the formulas, in the order of their codes.
-  for (int code = 0; code < Formulas::kCount; ++code)
-    Formulas::with(code, [](auto formula) { printf("%s ", formula.kName); });
+  print_names(Formulas{});
   puts("");
   fflush(stdout);
   for (;;) {

@@ -10,7 +10,6 @@ import torch
 from filelock import FileLock
 
 from safe_ops._build.targets import ISA_FLAGS, SOURCES, loop_flags
-from safe_ops._torch.stock import NORM_ACTIVATIONS
 
 from ..harness import ROOT, require
 
@@ -140,11 +139,22 @@ class Remote:
     def fold(self, places, bits, packed, unfolds):
         self._call(6, "3q", (places.numel(), bits, unfolds), [places, packed])
 
-    def norm(self, activation, slope, source, momentum, eps, samples, group, is_backward, tensors):
+    def norm(self, formula, a, b, source, momentum, eps, samples, group, is_backward, tensors):
         x, statistics, other, weight, bias, mean, var, out, gated, *rest = tensors
         is_narrow = any(t is not None and t.itemsize == 2 for t in (weight, rest[0]))
-        act = [name or "none" for name in NORM_ACTIVATIONS].index(activation)
         geometry = samples, len(x) // samples, *x.shape[1:], group
-        fields = _TYPES[x.dtype], act, source, is_narrow, *geometry, 0, 0, slope, momentum, eps
+        fields = (
+            self.formulas.index(formula),
+            a,
+            b,
+            _TYPES[x.dtype],
+            source,
+            is_narrow,
+            *geometry,
+            0,
+            0,
+            momentum,
+            eps,
+        )
         pointers = [x, statistics, None, other, weight, bias, mean, var, out, gated, *rest]
-        self._call(7 + is_backward, "4i7q3d", fields, pointers)
+        self._call(7 + is_backward, "i2d3i7q2d", fields, pointers)

@@ -5,12 +5,12 @@ import platform
 import pytest
 
 from ..harness import needs_extension, python
-from .contract import Contract, NormContract
+from .contract import Contract, NormContract, PoolContract
 from .remote import Remote
 
 
 @pytest.mark.slow
-class TestLoops(Contract, NormContract):
+class TestLoops(Contract, NormContract, PoolContract):
     @pytest.fixture(scope="class", params=["plain", "avx2", "avx512", "neon"])
     @classmethod
     def kernels(cls, request):

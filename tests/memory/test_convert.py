@@ -12,7 +12,7 @@ from safe_ops._memory import report as report_module
 from safe_ops._memory.allocations import live_and_peak
 from safe_ops._ops.marks import SAFE
 
-from ..harness import assert_equal, assert_same, needs_extension
+from ..harness import assert_equal, assert_same, needs_extension, needs_native_engine
 
 
 def network():
@@ -113,7 +113,8 @@ def test_report_has_figures_for_each_way():
         assert list(report.kept.values()) == [6400, 3301, 6400, 3301, 202]
 
 
-def test_report_takes_keywords_and_prints_a_summary(extension, capsys):
+@needs_native_engine
+def test_report_takes_keywords_and_prints_a_summary(capsys):
     class Wide(nn.Sequential):
         def forward(self, *, features, scale):
             return {"loss": super().forward(features).mean() * scale}
@@ -146,9 +147,8 @@ class Stack(nn.Module):
         return nn.functional.cross_entropy(self.head(x).flatten(0, 1), torch.arange(512))
 
 
-def test_report_names_the_loss_groups_layers_and_gives_code_that_works(
-    extension, capsys, monkeypatch
-):
+@needs_native_engine
+def test_report_names_the_loss_groups_layers_and_gives_code_that_works(capsys, monkeypatch):
     monkeypatch.setattr(report_module, "_QUIET_SECONDS", -1)
     model, x = Stack(), torch.randn(16, 32, 16)
     report = memory_report(model, x)
@@ -203,7 +203,7 @@ def test_report_names_each_norm_that_did_not_fuse_and_times_channels_last(capsys
     assert "1 of 4 norms ran fused" in out and "In channels-last, that step takes" in out
     for reason, name in [
         ("not called", "0.unused"),
-        ("no covered activation", "3"),
+        ("no nn.Sequential", "3"),
         ("OwnNorm", "4"),
     ]:
         assert re.search(rf"{reason}.*:\n +{name}\n", out)

@@ -12,7 +12,18 @@ import safe_ops
 from safe_ops._autograd import graph
 from safe_ops._memory.allocations import live_and_peak
 
-from ..harness import DEVICE, DTYPES, HEARS_EVERY_POINTER, STOCK_ERROR, assert_equal, assert_same
+from ..harness import (
+    DEVICE,
+    DTYPES,
+    ROOT,
+    STOCK_ERROR,
+    assert_equal,
+    assert_same,
+    needs_native_engine,
+    python,
+)
+
+pytestmark = needs_native_engine
 
 ROWS, WORDS = (129, 8501) if DEVICE == "cpu" else (1025, 17001)
 
@@ -43,7 +54,7 @@ def both(program, chunked=True):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-def test_has_stocks_bits(extension, two_threads, dtype, reduction):
+def test_has_stocks_bits(two_threads, dtype, reduction):
     x, target = make(dtype)
     for weight, smoothing in itertools.product((None, torch.rand(WORDS, dtype=dtype)), (0.0, 0.1)):
 
@@ -57,7 +68,7 @@ def test_has_stocks_bits(extension, two_threads, dtype, reduction):
         both(program, DEVICE == "cpu" or (not smoothing and weight is None))
 
 
-def test_ignored_rows_and_infinite_logits(extension):
+def test_ignored_rows_and_infinite_logits():
     x, target = make()
     x.data[:, 7], x.data[3, 9] = -torch.inf, torch.nan
     for labels, ignored in [(target.clamp_min(0), 0), (torch.full_like(target, 5), 5)]:
@@ -75,7 +86,7 @@ def test_ignored_rows_and_infinite_logits(extension):
     "write", [None, torch.Tensor.zero_, lambda t: t.detach().cpu().numpy().fill(0)]
 )
 @pytest.mark.parametrize("autocast", [False, True])
-def test_logits_stay_the_programs_own(extension, guard, write, autocast):
+def test_logits_stay_the_programs_own(guard, write, autocast):
     head, (_, target), x = torch.nn.Linear(8, WORDS), make(), torch.randn(ROWS, 8)
 
     def program(context):
@@ -90,7 +101,7 @@ def test_logits_stay_the_programs_own(extension, guard, write, autocast):
     both(program)
 
 
-def test_protect_still_cures_what_comes_before_it(extension):
+def test_protect_still_cures_what_comes_before_it():
     head, (_, target) = torch.nn.Linear(8, WORDS), make()
     x = torch.randn(ROWS, 8, requires_grad=True)
 
@@ -108,7 +119,7 @@ def test_protect_still_cures_what_comes_before_it(extension):
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
-def test_second_derivative_and_batched_gradients(extension, smoothing):
+def test_second_derivative_and_batched_gradients(smoothing):
     x, target = make()
 
     def program(context):
@@ -122,7 +133,7 @@ def test_second_derivative_and_batched_gradients(extension, smoothing):
     both(program, DEVICE == "cpu" or not smoothing)
 
 
-def test_what_is_not_covered_stays_stocks(extension):
+def test_what_is_not_covered_stays_stocks():
     x, target = make()
     for call in [
         lambda: F.cross_entropy(x[:4], target[:4]),
@@ -140,7 +151,7 @@ def test_what_is_not_covered_stays_stocks(extension):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's assertion would end the process")
-def test_errors_are_stocks(extension):
+def test_errors_are_stocks():
     x, target = make()
     with safe_ops.recompute():
         with pytest.raises(IndexError, match=f"Target {WORDS} is out of bounds"):
@@ -155,7 +166,7 @@ def test_errors_are_stocks(extension):
             loss.backward()
 
 
-def test_compiled_and_transformed_losses_are_stocks(extension):
+def test_compiled_and_transformed_losses_are_stocks():
     x, target = make()
 
     def loss(x):
@@ -168,7 +179,7 @@ def test_compiled_and_transformed_losses_are_stocks(extension):
     torch.testing.assert_close(torch.autograd.grad(compiled, x)[0], wanted)
 
 
-def test_peak_is_one_tensor_of_the_logits_size_where_stock_has_three(extension):
+def test_peak_is_one_tensor_of_the_logits_size_where_stock_has_three():
     head, (x, target) = torch.nn.Linear(2, WORDS), make()
 
     def step(context):
@@ -181,5 +192,50 @@ def test_peak_is_one_tensor_of_the_logits_size_where_stock_has_three(extension):
         live_and_peak(lambda c=context: step(c), DEVICE)[1] / x.nbytes
         for context in (contextlib.nullcontext, safe_ops.recompute)
     )
-    in_place = extension and HEARS_EVERY_POINTER and DEVICE == "cpu"
+    in_place = DEVICE == "cpu"
     assert stock > 2.9 and ours < (1.35 if in_place else 2.35)
+
+
+def test_second_derivative_peaks_no_higher_than_stocks():
+    h, w = (torch.randn(n, 4, requires_grad=True) for n in (600, 1000))
+    target = torch.randint(1000, (600,))
+
+    def peak(context):
+        def step():
+            with context():
+                loss = F.cross_entropy(h @ w.T, target)
+            torch.autograd.grad(loss, h, create_graph=True)[0].square().sum().backward()
+
+        step()
+        return live_and_peak(step, DEVICE)[1] / (600 * 1000 * 4)
+
+    assert peak(safe_ops.recompute) < peak(contextlib.nullcontext) + 0.125
+
+
+@pytest.mark.slow
+def test_narrow_logits_under_the_rules_of_cudas_autocast():
+    """There cross_entropy is not cast as a whole, while log_softmax and nll_loss are widened."""
+    code = """
+        import contextlib, torch, safe_ops
+        from torch.nn import functional as F
+        from tests.memory.test_loss import is_chunked
+
+        def widened(x, dim, dtype=None):
+            with torch.autocast("cpu", enabled=False):
+                return x.log_softmax(dim, dtype=dtype or torch.float32)
+
+        rules = torch.library.Library("aten", "IMPL")
+        rules.impl("cross_entropy_loss", torch.library.fallthrough_kernel, "AutocastCPU")
+        rules.impl("log_softmax.int", widened, "AutocastCPU")
+        x, target = torch.randn(512, 4096).bfloat16().requires_grad_(), torch.arange(512)
+        for forward in (True, False):
+            results = []
+            for context in (contextlib.nullcontext, safe_ops.recompute):
+                with torch.autocast("cpu"):
+                    with context(), torch.autocast("cpu", enabled=forward):
+                        loss = F.cross_entropy(x * 2, target)
+                    results.append((loss, *torch.autograd.grad(loss, x, retain_graph=True)))
+            assert is_chunked(loss) and (loss.dtype == torch.float32) == forward
+            torch.testing.assert_close(*results, rtol=0, atol=0)
+    """
+    python(code=code, cwd=ROOT)

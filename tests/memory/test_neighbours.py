@@ -72,6 +72,12 @@ def sample(name):
     return make(), torch.randn(2, 4, *[(96,), (9, 11), (4, 5, 6)][dims - 1]).round()
 
 
+def is_stocks(name):
+    """A GPU's dropout is as lean as ours, and only the extension has max pooling."""
+    is_native = safe_ops.active_backend(DEVICE) in ("cpp", "cuda")
+    return (name, DEVICE) == ("dropout", "cuda") or (name.startswith("max_pool") and not is_native)
+
+
 def derivatives(layer, x, overwrite):
     torch.manual_seed(1)
     x = x.clone().requires_grad_()
@@ -90,7 +96,7 @@ def derivatives(layer, x, overwrite):
 @pytest.mark.filterwarnings("ignore:Using padding")
 def test_values_and_two_derivatives_equal_stocks(lean, poisoned_stand_ins, name):
     layer, x = sample(name)
-    overwrite = not (name == "dropout" and DEVICE == "cuda")
+    overwrite = not is_stocks(name)
     inputs = [x, x.transpose(0, -1).contiguous().transpose(0, -1)]
     if x.dim() == 4:
         inputs.append(x.to(memory_format=torch.channels_last))
@@ -107,9 +113,11 @@ def test_values_and_two_derivatives_equal_stocks(lean, poisoned_stand_ins, name)
         assert got[1][0].is_contiguous() == wanted[1][0].is_contiguous()
 
 
-@pytest.mark.parametrize("name", [name for name in LAYERS if (name, DEVICE) != ("dropout", "cuda")])
+@each_layer
 @pytest.mark.filterwarnings("ignore:Using padding")
 def test_keeps_at_most_a_few_bits_per_element(lean, name):
+    if is_stocks(name):
+        pytest.skip("stock's op runs")
     layer, x = sample(name)
     state = sum(tensor.nbytes for tensor in layer.state_dict().values())
     with lean(layer) as ours:

@@ -10,12 +10,13 @@ from torch.nn.utils import parametrizations
 import safe_ops
 from safe_ops._memory.allocations import live_and_peak
 
-from ..harness import DEVICE, DTYPES, HEARS_EVERY_POINTER, STOCK_ERROR, assert_equal, assert_same
+from ..harness import DEVICE, DTYPES, STOCK_ERROR, assert_equal, assert_same, needs_native_engine
 from . import peak_programs
 from .test_loss import _on_the_device  # noqa: F401
 
+pytestmark = needs_native_engine
+
 SHAPE = (3, 43, 8501) if DEVICE == "cpu" else (3, 343, 17001)
-needs_callback = pytest.mark.skipif(not HEARS_EVERY_POINTER, reason="the plain engine gains less")
 
 
 def teacher(logits):
@@ -89,7 +90,7 @@ def forward(name, context, dtype=torch.float32):
 
 @each_loss
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_has_stocks_bits_in_every_backward(extension, two_threads, name, dtype):
+def test_has_stocks_bits_in_every_backward(two_threads, name, dtype):
     def results(context):
         out, leaf = forward(name, context, dtype)
         seed = torch.randn_like(out) / 8
@@ -99,7 +100,7 @@ def test_has_stocks_bits_in_every_backward(extension, two_threads, name, dtype):
 
 
 @each_loss
-def test_second_derivative_and_batched_gradients(extension, name):
+def test_second_derivative_and_batched_gradients(name):
     def results(context):
         out, leaf = forward(name, context)
         loss, seeds = out.square().mean(), torch.tensor([1.0, 3.0])
@@ -111,7 +112,6 @@ def test_second_derivative_and_batched_gradients(extension, name):
 
 
 @each_loss
-@needs_callback
 def test_peak(name):
     def peak(context):
         return live_and_peak(lambda: forward(name, context)[0].sum().backward(), DEVICE)[1]
@@ -167,7 +167,7 @@ def test_gradient_that_anything_can_see_is_left_alone(way):
         lambda s, _: picked(s, s.argmax(-1)).sum(),
     ],
 )
-def test_a_write_raises_exactly_where_it_does_in_stock(extension, guard, written, op):
+def test_a_write_raises_exactly_where_it_does_in_stock(guard, written, op):
     x = torch.rand(SHAPE, requires_grad=True)
 
     def result(context):
@@ -183,7 +183,7 @@ def test_a_write_raises_exactly_where_it_does_in_stock(extension, guard, written
     assert_same(result(safe_ops.recompute), result(contextlib.nullcontext))
 
 
-def test_infinities_and_bad_arguments_are_as_in_stock(extension):
+def test_infinities_and_bad_arguments_are_as_in_stock():
     x = torch.rand(SHAPE)
     x[0, 0], x[1, 1, 1], x[2, 2, :5] = -torch.inf, torch.inf, 0
     x.requires_grad_()
@@ -201,7 +201,6 @@ def test_infinities_and_bad_arguments_are_as_in_stock(extension):
 
 @pytest.mark.parametrize("dim", [0, 1, None])
 @pytest.mark.parametrize("norm", [parametrizations.weight_norm, parametrizations.spectral_norm])
-@needs_callback
 def test_weight_that_each_time_step_normalises_is_not_kept(norm, dim):
     cell, x = norm(torch.nn.Linear(256, 256), dim=dim).eval(), torch.randn(4, 256)
 
@@ -223,7 +222,6 @@ def test_weight_that_each_time_step_normalises_is_not_kept(norm, dim):
 
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE != "cpu", reason="the programs read tensors through NumPy")
-@needs_callback
 def test_random_programs_never_have_a_higher_peak():
     assert [seed for seed in range(80) if peak_programs.excess(seed)] == []
 

@@ -18,7 +18,9 @@ from safe_ops import recompute
 from safe_ops._memory.allocations import live_and_peak
 from safe_ops._memory.trial import measure
 
-from ..harness import HEARS_EVERY_POINTER, STOCK_ERROR, assert_same, needs_native_engine
+from ..harness import STOCK_ERROR, assert_same, needs_native_engine
+
+pytestmark = needs_native_engine
 
 
 class Dense(nn.Module):
@@ -71,7 +73,7 @@ def train(model, context, *, autocast=False, layout=torch.contiguous_format):
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_same_bits_statistics_and_random_state(extension, name, autocast, layout):
+def test_same_bits_statistics_and_random_state(name, autocast, layout):
     model = MODELS[name][0]()
     for prepare in (safe_ops.revert, safe_ops.convert):
         contexts = recompute, contextlib.nullcontext
@@ -79,7 +81,7 @@ def test_same_bits_statistics_and_random_state(extension, name, autocast, layout
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_keeps_less_and_convert_adds_no_more_than_its_masks(extension, name):
+def test_keeps_less_and_convert_adds_no_more_than_its_masks(name):
     (make, share), x = MODELS[name], (torch.randn(16, 8, 12, 12),)
     model = make()
     stock, ours = (measure(model, x, {}, recomputes=r).kept.total() for r in (False, True))
@@ -108,14 +110,12 @@ def entering(*contexts):
     ],
 )
 @pytest.mark.parametrize("order", [1, -1])
-def test_beside_other_blocks(extension, other, order):
+def test_beside_other_blocks(other, order):
     model = MODELS["batch_norm_relu6"][0]()
     got = train(model, lambda: entering(*[recompute, other][::order]))
     assert_same(got, train(model, contextlib.nullcontext))
 
 
-@needs_native_engine
-@pytest.mark.skipif(not HEARS_EVERY_POINTER, reason="a guard then copies what is shared")
 def test_protect_still_cures_and_the_gain_stays():
     model, x = MODELS["group_norm_gelu"][0](), torch.randn(16, 8, 12, 12)
     both = safe_ops.protect(recompute(model.forward))
@@ -156,7 +156,7 @@ WRITES = {
 
 @pytest.mark.parametrize("name", WRITES)
 @pytest.mark.parametrize("inside", [False, True])
-def test_sources_may_be_overwritten(extension, name, inside):
+def test_sources_may_be_overwritten(name, inside):
     def gradients(context, write):
         x, weight, bias = tensors()
         bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
@@ -176,7 +176,7 @@ def test_sources_may_be_overwritten(extension, name, inside):
 
 @pytest.mark.parametrize("name", [name for name in WRITES if name != "freed"])
 @pytest.mark.parametrize("target", [0, 1, 2])
-def test_write_before_the_save_is_not_lost(extension, name, target):
+def test_write_before_the_save_is_not_lost(name, target):
     def gradients(context):
         x, weight, bias = tensors()
         with context():
@@ -189,7 +189,7 @@ def test_write_before_the_save_is_not_lost(extension, name, target):
     assert_same(gradients(recompute), gradients(contextlib.nullcontext))
 
 
-def test_dropped_tensor_has_stocks_check_unless_protected(extension):
+def test_dropped_tensor_has_stocks_check_unless_protected():
     def gradient(*contexts, writes=True):
         with contextlib.ExitStack() as blocks:
             for context in contexts:
@@ -213,7 +213,7 @@ def test_dropped_tensor_has_stocks_check_unless_protected(extension):
     ids=["cast", "in_place", "small"],
 )
 @pytest.mark.parametrize("one_block", [False, True])
-def test_staging_buffer_that_is_refilled_through_an_older_view(extension, prepare, one_block):
+def test_staging_buffer_that_is_refilled_through_an_older_view(prepare, one_block):
     def gradient(context):
         torch.manual_seed(0)
         layer, x, loss = nn.Linear(64, 4), nn.Parameter(torch.ones(256, 64)), 0
@@ -230,7 +230,7 @@ def test_staging_buffer_that_is_refilled_through_an_older_view(extension, prepar
     assert_same(gradient(recompute), gradient(contextlib.nullcontext))
 
 
-def test_kept_tensor_has_stocks_check_and_our_ops_may_overwrite_it(extension):
+def test_kept_tensor_has_stocks_check_and_our_ops_may_overwrite_it():
     x, weight, _ = tensors()
     with recompute():
         outs = [(x @ weight).softmax(1) for _ in range(2)]
@@ -254,7 +254,7 @@ class Scribble(torch.autograd.Function):
         return ctx.saved_tensors[0].mul_(2 * grad)
 
 
-def test_backward_that_overwrites_a_rebuilt_tensor_spoils_no_other(extension):
+def test_backward_that_overwrites_a_rebuilt_tensor_spoils_no_other():
     def gradient(square):
         x, _, _ = tensors()
         hidden = x @ torch.eye(64)
@@ -264,7 +264,7 @@ def test_backward_that_overwrites_a_rebuilt_tensor_spoils_no_other(extension):
     assert_same(recompute(gradient)(Scribble.apply), gradient(torch.square))
 
 
-def test_retained_partial_and_double_backwards(extension):
+def test_retained_partial_and_double_backwards():
     def derivatives():
         x, weight, bias = tensors()
         loss, _, out, _ = chain(x, weight, bias)
@@ -276,7 +276,7 @@ def test_retained_partial_and_double_backwards(extension):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoints(extension, reentrant):
+def test_checkpoints(reentrant):
     def gradients():
         x, weight, bias = tensors()
         out = F.silu(x @ weight)
@@ -302,15 +302,15 @@ def test_checkpoints(extension, reentrant):
     ],
     ids=["grad", "vmap", "compile"],
 )
-def test_steps_aside(extension, transform):
+def test_steps_aside(transform):
     x, weight, bias = tensors()
     run = transform(lambda t: chain(t, weight, bias)[0])
     assert_same(recompute(run)(x), run(x))
 
 
-def test_memory_is_flat_and_needs_no_garbage_collection(extension, no_collector):
+def test_memory_is_flat_and_needs_no_garbage_collection(no_collector):
     model, x = MODELS["batch_norm_relu6"][0](), torch.randn(2, 8, 12, 12)
-    steps = 1000 if extension else 60
+    steps = 1000
 
     def work(count):
         for step in range(count):
@@ -327,19 +327,19 @@ def test_memory_is_flat_and_needs_no_garbage_collection(extension, no_collector)
         assert live_and_peak(lambda: work(3))[0] == 0
 
 
-def test_long_chain_of_cheap_ops(extension):
+def test_long_chain_of_cheap_ops():
     x = torch.ones(4, requires_grad=True)
 
     def gradient():
         y = x
-        for step in range(20_000 if extension else 1000):
+        for step in range(20_000):
             y = y.sin() if step % 50 == 0 else y + 1e-3
         return torch.autograd.grad(y.sum(), x)
 
     assert_same(recompute(gradient)(), gradient())
 
 
-def test_stop_needs_a_start_and_reset_is_one(extension):
+def test_stop_needs_a_start_and_reset_is_one():
     with pytest.raises(RuntimeError, match="recompute: stop"):
         recompute().stop()
     model, x = MODELS["group_norm_gelu"][0](), torch.randn(16, 8, 12, 12)

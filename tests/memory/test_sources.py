@@ -23,7 +23,6 @@ from ..harness import (
 
 pytestmark = [
     needs_native_engine,
-    pytest.mark.skipif(not HEARS_EVERY_POINTER, reason="recompute() is on the plain engine"),
 ]
 
 
@@ -65,7 +64,8 @@ def test_cast_of_a_mapped_weight_is_rebuilt_as_it_was(mapped, write):
         WRITES[write](layer.weight, array)
         grads.append(torch.autograd.grad(out.square().sum(), x)[0])
     assert_same(*grads)
-    assert dropped == (array is None)
+    # Before torch 2.13, torch.load() asks for the pointer in a way that could be to write later.
+    assert dropped == (array is None and HEARS_EVERY_POINTER)
 
 
 def through_a_pointer(tensor):

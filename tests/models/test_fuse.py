@@ -44,7 +44,7 @@ def test_fused_model_has_stocks_gradients_and_statistics(label):
             loss = model(x).square().mean()
         names = [node.name() for node in graph.walk([loss.grad_fn], set())]
         found.append((loss, torch.autograd.grad(loss, model.parameters()), model.state_dict()))
-    fused_count = sum(record.activated for record in records.values())
+    fused_count = len(records)
     assert (fused_count, names.count("SafeBatchNormActBackward")) == MODELS[label]
     torch.testing.assert_close(*found, rtol=1e-6, atol=1e-8)
 
@@ -81,7 +81,7 @@ def test_model_with_other_norms_has_stocks_gradients(make, count, layout):
         with calls.recording() as records:
             loss = call(model, x).square().mean()
         found.append((loss, torch.autograd.grad(loss, model.parameters())))
-    assert sum(record.activated for record in records.values()) == count
+    assert len(records) == count
     torch.testing.assert_close(*found, rtol=1e-6, atol=1e-8)
 
 

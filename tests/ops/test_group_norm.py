@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import safe_ops
 from safe_ops import group_norm_act
 from safe_ops._kernels import backends
+from safe_ops._kernels.activations import named
 from safe_ops._ops import norm
 from safe_ops._ops.stock import group_norm_act as stock
 
@@ -31,7 +32,11 @@ def make(x, groups, wide=False, **options):
 
 def check(case, learned=LEARNED, factor=2.5):
     got = results(group_norm_act, case, None, learned)
-    assert got["out"].grad_fn.name() == NODE
+    # Stock's gradient of the bias alone does not read the input, so no slope is found from that.
+    is_apart = learned == ("bias",) and named(case.get("activation", "relu"), 0).is_smooth()
+    assert (
+        got["out"].grad_fn.next_functions[0][0] if is_apart else got["out"].grad_fn
+    ).name() == NODE
     assert_as_accurate(got, case, learned, factor, stock)
     return got
 

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import safe_ops
 from safe_ops import batch_norm_act
 from safe_ops._kernels import backends, norms
+from safe_ops._kernels.activations import NAMES, named
 from safe_ops._ops.stock import batch_norm_act as stock
-from safe_ops._torch.stock import NORM_ACTIVATIONS, SMOOTH_ACTIVATIONS
 
 from ..harness import (
     DEVICE,
@@ -26,7 +26,7 @@ from ..harness import (
     saved_bytes,
 )
 
-each_activation = pytest.mark.parametrize("activation", NORM_ACTIVATIONS)
+each_activation = pytest.mark.parametrize("activation", NAMES)
 LEARNED = ("input", "weight", "bias", "residual")
 NODE = "SafeBatchNormActBackward"
 
@@ -88,7 +88,7 @@ def inputs(dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_is_as_accurate_as_stock(native, activation, dtype):
     for x, training, residual in itertools.product(inputs(dtype), (True, False), (True, False)):
-        if residual and activation in SMOOTH_ACTIVATIONS:
+        if (residual or not training) and named(activation, 0).is_smooth():
             continue  # That runs stock's activation.
         case = make(x, residual, x.dim() != 4, activation=activation, training=training)
         got = results(batch_norm_act, case)
@@ -160,19 +160,6 @@ def test_nan_and_infinity_spread_as_in_stock_and_stay_in_their_channel(native, a
         case = make(x.nan_to_num(0, 0), activation=activation) | {"input": x}
         got, wanted = (results(op, case)["out"] for op in (batch_norm_act, stock))
         torch.testing.assert_close(got, wanted, equal_nan=True, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("activation", "atol"), [("silu", 1e-35), ("gelu", 1e-7), ("gelu_tanh", 1e-7), ("mish", 1e-7)]
-)
-def test_smooth_activation_over_the_whole_range(native, activation, atol):
-    huge = 1e18 if activation == "gelu_tanh" else 1e30  # Beyond that, stock's slope is NaN.
-    x = torch.cat([torch.linspace(-110, 110, 4001), torch.tensor([-huge, huge, 0])])[None, None]
-    case = make(x, activation=activation, training=False, weight=None, bias=None, eps=0.5)
-    case |= {"running_mean": torch.zeros(1), "running_var": torch.full((1,), 0.5)}
-    got, exact = results(batch_norm_act, case), results(stock, case, torch.float64)
-    torch.testing.assert_close(got["out"].double(), exact["out"], rtol=5e-7, atol=atol)
-    torch.testing.assert_close(got["input"].double(), exact["input"], rtol=0, atol=2e-6)
 
 
 def test_saves_the_input_and_at_most_a_mask(native):

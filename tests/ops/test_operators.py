@@ -9,13 +9,11 @@ from safe_ops._kernels import native
 from ..harness import needs_extension
 
 ops = torch.ops.safe_ops
-WINDOW = [2, 2, 2, 2, 0, 0, 1, 1]
 
 
 def _calls(x):
     _, mask, order = ops.activate(x, None, "relu", 0.0, 0.0)
     index = ops.argmax(x, 1, 2)
-    pooled, places, pooled_order = ops.max_pool(x, WINDOW, [2, 3], True)
     return [
         (ops.activate, (x, None, "relu", 0.0, 0.0)),
         (ops.activate, (x, x[0] > 0, "masked_fill", 0.0, 0.0)),
@@ -24,8 +22,6 @@ def _calls(x):
         (ops.argmax, (x, 1, 2)),
         (ops.put, (x, index, 1, 1.0, False)),
         (ops.put_, (x.clone(), index, 1, 1.0, True)),
-        (ops.max_pool, (x, WINDOW, [2, 3], True)),
-        (ops.max_unpool, (pooled, places, pooled_order.tolist(), WINDOW, [4, 6], True)),
     ]
 
 
@@ -42,8 +38,6 @@ def test_short_mask_or_bad_order_is_refused(backend):
         ops.apply_mask(x, mask[:-1], order, "select", 0.0)
     with pytest.raises(RuntimeError, match="no order of 2 dimensions"):
         ops.apply_mask(x, mask, order * 0, "select", 0.0)
-    with pytest.raises(RuntimeError, match="places must hold 6 elements"):
-        ops.max_unpool(torch.ones(1, 2, 2, 3), mask[:5], [0, 1, 2, 3], WINDOW, [4, 6], True)
 
 
 @needs_extension

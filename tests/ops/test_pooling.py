@@ -5,17 +5,17 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import safe_ops
-from safe_ops._ops.attempts import try_max_pool2d
+from safe_ops._ops.pooling import try_max_pool2d
 
 from ..harness import DEVICE, DTYPES, assert_same, needs_extension, saved_bytes, values
+from .test_norm import native  # noqa: F401
 
 
 def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-# On a GPU, Triton compiles each new window.
-@settings(max_examples=120 if DEVICE == "cpu" else 30)
+@settings(max_examples=120)
 @given(
     shape=st.tuples(
         st.integers(1, 2), st.sampled_from([1, 3, 19]), st.integers(1, 8), st.integers(1, 40)
@@ -24,7 +24,8 @@ def pairs(low, high):
     flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
     dtype=st.sampled_from(DTYPES),
 )
-def test_any_window_with_ties_and_nan(backend, shape, window, flags, dtype):
+@pytest.mark.usefixtures("native")
+def test_any_window_with_ties_and_nan(shape, window, flags, dtype):
     ceil_mode, relu, channels_last = flags
     x = values(*shape, dtype=dtype).round()
     x[0, 0] = -torch.inf
@@ -74,7 +75,8 @@ def test_gradcheck_and_gradgradcheck(backend, shape):
 @pytest.mark.parametrize(
     ("kernel", "relu", "bits"), [(2, False, 2), (2, True, 4), (3, True, 4), (5, False, 8)]
 )
-def test_keeps_only_the_packed_place(backend, kernel, relu, bits):
+@pytest.mark.usefixtures("native")
+def test_keeps_only_the_packed_place(kernel, relu, bits):
     x = torch.randn(2, 4, 30, 30, requires_grad=True)
     out, kept = saved_bytes(lambda: try_max_pool2d(x, kernel, relu=relu))
     assert kept == out.numel() * bits // 8 + x.dim()

@@ -97,6 +97,9 @@ def test_so_is_a_write_to_an_input_whichever_came_first(extension, reader, order
 
 @pytest.mark.parametrize("name", [name for name in SAVERS if name != "fuse"])
 def test_input_with_no_reader_since_it_was_made_is_cured(extension, name):
+    if name == "max_pool" and safe_ops.active_backend("cpu") == "torch":
+        pytest.skip("with no extension, pooling is stock's")
+
     def after_a_checkpoint(x):
         return checkpoint(torch.sin, x, use_reentrant=False) + 0
 

@@ -111,7 +111,7 @@ void map_range(const Map& m, int64_t begin, int64_t end, bool stream) {
 }
 
 void map(const Map& m, int64_t begin, int64_t end, bool stream) {
-  Formulas::with(m.formula, [&](auto formula) {
+  Formulas::with_map(m.formula, [&](auto formula) {
     with_type(m.dtype, [&](auto type) {
       map_range<decltype(formula), decltype(type)>(m, begin, end, stream);
     });

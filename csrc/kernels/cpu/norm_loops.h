@@ -21,7 +21,7 @@ SAFE_OPS_INLINE void copy_few(T* to, const T* from, int count) {
 
 // Takes a pass through groups of neighbouring elements. A group fills a cache line with
 // floats, and whole bytes of the mask.
-template <class P, template <class> class Curve, class T>
+template <class P, template <class> class C, class T>
 class Walker {
   using W = Wide<T>;
   using V = Vec<W>;
@@ -113,7 +113,7 @@ class Walker {
 
  private:
   SAFE_OPS_INLINE explicit Walker(const Norm& n)
-      : pass_(n), curve_(n.act, n.slope), count_(n.count()) {}
+      : pass_(n), curve_(n.act), count_(n.count()) {}
 
   // The factors that the pass uses, each fetched by load(pointer to its row).
   template <class Load>
@@ -212,22 +212,22 @@ class Walker {
   }
 
   const P pass_;
-  const Curve<Math> curve_;
+  const C<Math> curve_;
   const int64_t count_;
   Factors<V> factors_[kVectors];
   V first_[kVectors] = {}, second_[kVectors] = {};
 };
 
-template <class P, class T, template <class> class Curve = Piecewise>
+template <class P, class T, template <class> class C = AnyMasked>
 void walk(const Norm& n, const Tile& tile) {
-  using Chosen = Walker<P, Curve, T>;
+  using Chosen = Walker<P, C, T>;
   n.inner == 1 ? Chosen::rows(n, tile) : Chosen::planes(n, tile);
 }
 
 template <class P, class T>
 void walk_curve(const Norm& n, const Tile& tile) {
-  if (n.act == Act::kSilu) return walk<P, T, Silu>(n, tile);
-  is_smooth(n.act) ? walk<P, T, Rarer>(n, tile) : walk<P, T>(n, tile);
+  if (n.act.formula == Formulas::code<Silu>()) return walk<P, T, OnlySilu>(n, tile);
+  n.is_smooth() ? walk<P, T, AnySmooth>(n, tile) : walk<P, T>(n, tile);
 }
 
 template <class T>

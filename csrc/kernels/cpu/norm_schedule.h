@@ -36,7 +36,7 @@ class NormSchedule {
   void backward() {
     if (n_.trains() && n_.out) {
       // Storing the gated gradient costs less than finding a smooth slope twice.
-      if (is_smooth(n_.act) && !n_.gated) n_.gated = n_.out;
+      if (n_.is_smooth() && !n_.gated) n_.gated = n_.out;
       run({Stage::kSumGradient, Stage::kFromGradient, Stage::kInputGradient});
     } else {
       run({Stage::kSumGradient});

@@ -33,6 +33,11 @@ def _chunks(logits: Tensor) -> list[slice]:
     return [slice(*ends) for ends in zip(starts, [*starts[1:], rows], strict=True)]
 
 
+def _log_softmax(logits: Tensor) -> Tensor:
+    """Stock's ``cross_entropy`` names the type too, which keeps CUDA's autocast from widening."""
+    return logits.log_softmax(1, dtype=logits.dtype)
+
+
 def _spread(like: Tensor, places: Tensor, weight: Tensor | None, grads: list[Any]) -> Tensor:
     """The gradient of some log-probabilities, added up in the order of stock's graph."""
     for_picked, for_total, whole = grads
@@ -57,13 +62,13 @@ class ChunkedLogSoftmax(OwnFunction):
         picked = logits.new_empty(places.shape)
         total = logits.new_empty(len(logits)) if smooths else None
         for rows in _chunks(logits):
-            chunk = logits[rows].log_softmax(1)
+            chunk = _log_softmax(logits[rows])
             picked[rows] = chunk.gather(1, places[rows])
             if total is not None:
                 total[rows] = (chunk if weight is None else chunk * weight).sum(1)
         stand_in = logits.new_zeros(()).expand_as(logits)
         # Stock does not save the logits, so they may be overwritten. It does check the others.
-        ctx.logits = Held(dropper, logits)
+        ctx.logits, ctx.whole = Held(dropper, logits), None
         ctx.save_for_backward(places, weight, stand_in, target)
         ctx.set_materialize_grads(False)
         return picked, total, stand_in
@@ -75,13 +80,18 @@ class ChunkedLogSoftmax(OwnFunction):
         given = [grad for grad in grads if grad is not None]
         if not given:
             return None, None, None
-        logits = ctx.logits.take()
-        if torch.is_grad_enabled() or route(*given) is not Route.EAGER:
-            whole = logits.log_softmax(1) + stand_in
+        if ctx.whole is not None or torch.is_grad_enabled() or route(*given) is not Route.EAGER:
+            # From here on it keeps what stock keeps, in the place of the logits.
+            if ctx.whole is None:
+                ctx.whole, ctx.logits = _log_softmax(ctx.logits.take()), None
+            whole = ctx.whole.data.add_(stand_in)  # That alias has a version counter of its own.
+            if not internals.backward_keeps_graph():
+                ctx.whole = None
             grad = _spread(whole, places, weight, list(grads))
             return internals.log_softmax_backward(grad, whole), None, None
+        logits = ctx.logits.take()
         for rows in _chunks(logits):
-            chunk = logits[rows].log_softmax(1)
+            chunk = _log_softmax(logits[rows])
             grad = _spread(
                 chunk, places[rows], weight, [g if g is None else g[rows] for g in grads]
             )

@@ -21,10 +21,13 @@ def dropper_for(large: Tensor, *others: Tensor) -> stack.Dropper | None:
     dropper = stack.dropper() if internals.running_backward() < 0 else None
     if not (dropper and is_recording(large, *others)) or route(large, *others) is not Route.EAGER:
         return None
-    kind = large.device.type
-    is_cast = large.itemsize == 2 and torch.is_autocast_enabled(kind)  # So would our inner ops be.
     is_alike = all(other.device == large.device for other in others)
-    return dropper if is_alike and not is_cast and large.nbytes >= FEWEST_BYTES[kind] else None
+    return dropper if is_alike and large.nbytes >= FEWEST_BYTES[large.device.type] else None
+
+
+def is_widened(tensor: Tensor) -> bool:
+    """Whether autocast may cast it for the ops that a kernel of ours calls, and not for stock's."""
+    return tensor.itemsize == 2 and torch.is_autocast_enabled(tensor.device.type)
 
 
 def is_row_major(tensor: Tensor) -> bool:

@@ -9,7 +9,7 @@ from ..._autograd.functions import OwnFunction
 from ..._autograd.stand_ins import overwritten
 from ..._ops.routing import Route, route
 from ..._saved import stack
-from .large import dropper_for, is_row_major, may_work_in_place
+from .large import dropper_for, is_row_major, is_widened, may_work_in_place
 
 
 class LeanLogsumexp(OwnFunction):
@@ -28,13 +28,14 @@ class LeanLogsumexp(OwnFunction):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, out = ctx.saved_tensors
         grad, shifted = grad.reshape(ctx.shape), input - out.reshape(ctx.shape)
-        if may_work_in_place(grad) and is_row_major(input):
+        if may_work_in_place(grad) and is_row_major(input) and not is_widened(input):
             return shifted.exp_().mul_(grad), None, None
         return grad * shifted.exp(), None, None
 
 
 def logsumexp(input: Tensor, dims: list[int], keepdim: bool = False) -> Tensor | None:
-    return LeanLogsumexp.apply(input, dims, keepdim) if dims and dropper_for(input) else None
+    is_taken = dims and dropper_for(input) and not is_widened(input)
+    return LeanLogsumexp.apply(input, dims, keepdim) if is_taken else None
 
 
 class LeanGather(OwnFunction):

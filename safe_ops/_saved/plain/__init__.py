@@ -1,18 +1,12 @@
-"""The plain engine: the guards and ``recompute()`` in Python, with no listener inside torch.
+"""The plain engine: the guards in Python, with no listener inside torch.
 
 It also runs where torch turns out not to call a hook that the native engine needs. It differs from
 that engine in these ways.
 
-The guards copy more. ``diagnose()`` copies every tensor when it is saved, even inside a checkpoint.
-``protect()`` does so with tensors under 64 KiB, with weights on a GPU, and with any tensor that
-NumPy, DLPack or another view holds. Other tensors share their memory with a copy-on-write clone,
-and move to new memory when they are written. From torch 2.13, growing such a tensor through
-``out=`` raises, unless ``resize_(0)`` comes first.
+The guards copy every tensor when it is saved, even inside a checkpoint.
 
 The guards see less:
 
-- If a shared tensor is written through a raw pointer from before the save, backward raises. On a
-  GPU that write goes unseen unless it bumps the version.
 - They do not see what a checkpoint reads when it runs again. So backward raises whenever it needs
   the copy of a weight, or of an earlier tensor, and also recomputes something from before that
   write. A write to a tensor that a checkpoint closes over, and that no op saves, goes unseen.
@@ -20,16 +14,12 @@ The guards see less:
 - A ``StaleParameterWarning`` names the line of the backward, since that of the write is not known.
 - Before torch 2.14, an in-place ``RReLU`` on a view makes backward raise.
 
-``recompute()`` rebuilds nothing from a large input or weight, nor a GPU's dropout. A loss always
-copies what it holds, and softmax is stock's. A saved activation that is overwritten moves to new
-memory.
-
-``diagnose()`` and ``recompute()`` are dispatch modes here, under which stock picks other formulas
-for a few ops, such as ``prod``.
+``diagnose()`` is a dispatch mode here, under which stock picks other formulas for a few ops, such
+as ``prod``.
 
 Before torch 2.10 it needs the extension in order to look inside a node. With none, an in-place op
-of ours hands no copy to a producer that runs under a guard or ``recompute()``, and the write is
-treated as stock's would be.
+of ours hands no copy to a producer that runs under a guard, and the write is treated as stock's
+would be.
 
 If the ``ctx`` objects of many Functions share one list, it is searched for each of them, which
 takes quadratic time.

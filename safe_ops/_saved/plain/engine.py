@@ -15,11 +15,10 @@ from ... import _torch as internals
 from ..._autograd.functions import is_ours
 from ..._autograd.readers import OwnHook
 from ..._torch import Hooks, hooks
-from .. import callers, native, sharing, sites
+from .. import callers, native, sites
 from ..engine import BEGAN, Judge, Recomputation
 from ..records import Record
 from ..snapshots import Snapshot
-from .recorder import Recorder
 from .writes import WriteLog
 
 
@@ -48,7 +47,7 @@ class PlainEngine:
 
     def __init__(self) -> None:
         self.now: Callable[[], int] = itertools.count(1).__next__
-        self.new_copy_log, self._recorder = _CopyLog, Recorder()
+        self.new_copy_log = _CopyLog
         self._judge: Judge
         self._recent: collections.deque[weakref.ref[Snapshot]] = collections.deque(maxlen=256)
         # No write is heard, so an optimizer's step is taken to follow a backward. These are the
@@ -56,17 +55,9 @@ class PlainEngine:
         self._backwards: collections.deque[tuple[int, int]] = collections.deque(maxlen=16)
         self._next_node, self._last_backward = 0, -1
 
-    def _install(self) -> list[hooks.Hook]:
-        if hooks.SHARED_RESIZE.applies:
-            hooks.SHARED_RESIZE.install(sharing.stop_sharing)
-        return [hooks.COPY_ON_WRITE, hooks.SHARED_RESIZE]
-
     def hooks_for_guards(self, judge: Judge) -> list[hooks.Hook]:
         self._judge = judge
-        return self._install()
-
-    def hooks_for_recompute(self) -> list[hooks.Hook]:
-        return [hooks.DISPATCH_MODE, *self._install()]
+        return []
 
     def hooks_for_diagnose(self) -> list[hooks.Hook]:
         return [hooks.DISPATCH_MODE]
@@ -74,7 +65,7 @@ class PlainEngine:
     def record(self, tensor: Tensor, copies: _CopyLog, keeps: bool) -> Record:
         # A write that is not dated counts as the latest, so dating only spares refusals.
         self._date_writes(None if internals.may_start_recomputation(sites.hook_caller()) else 2)
-        snapshot = Snapshot(tensor, self.now(), is_lazy=not copies.is_careful)
+        snapshot = Snapshot(tensor, self.now())
         self._recent.append(weakref.ref(snapshot))
         self._next_node = internals.next_sequence_number()
         if internals.running_backward() >= 0 and (function := callers.running_function()):
@@ -140,9 +131,6 @@ class PlainEngine:
 
     def new_write_log(self) -> WriteLog:
         return WriteLog(self.now)
-
-    def recorder(self) -> Recorder:
-        return self._recorder
 
 
 PLAIN = PlainEngine()

@@ -13,12 +13,12 @@ from safe_ops._saved import native as native_engine
 
 from ...harness import python
 from ...install.compilers import NO_COMPILER
-from ...kernels.contract import Contract, NormContract
+from ...kernels.contract import Contract, NormContract, PoolContract
 from ...kernels.remote import Remote
 from .disassembly import functions, has_wide, spills
 
 
-class TestThreadBodiesOnTheHost(Contract, NormContract):
+class TestThreadBodiesOnTheHost(Contract, NormContract, PoolContract):
     """Every block and thread of the real launch shape, under ASan and UBSan."""
 
     @pytest.fixture(scope="class")

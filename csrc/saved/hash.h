@@ -1,5 +1,4 @@
-// A hash of bytes on the host, which shows a write that nothing has heard of. Both
-// libraries read this.
+// A hash of bytes on the host, which shows a write that nothing has heard of.
 #pragma once
 
 #include <array>
