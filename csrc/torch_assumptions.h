@@ -55,6 +55,13 @@ bool is_python_function(const Node& node) {
   return std::string_view(typeid(node).name()) == "N5torch8autograd6PyNodeE";
 }
 
+// Whether this hook of a node or a tensor has a table of Python's hooks, as `dict`.
+template <class Hook>
+bool is_python_hook(const Hook& hook) {
+  return std::string_view(typeid(hook).name()).find("PyFunction") !=
+         std::string_view::npos;
+}
+
 // Whether this is one of torch's generated nodes, which write to no saved tensor.
 template <class Node>
 bool is_generated(const Node& node) {
@@ -127,6 +134,18 @@ inline bool is_weakly_held(const c10::Storage& storage) {
 template <class Tensor>
 PyObject* python_object_of(const Tensor& t) {
   return t.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
+}
+
+// Whether Python code has this tensor. Before torch 2.10, C++ takes the object over
+// once it has not.
+template <class Tensor>
+bool python_holds(const Tensor& t) {
+  auto* slot = t.unsafeGetTensorImpl()->pyobj_slot();
+  if constexpr (requires { slot->load_pyobj(); }) {
+    return slot->load_pyobj() && Py_REFCNT(slot->load_pyobj()) > 1;
+  } else {
+    return slot->_unchecked_untagged_pyobj() && !slot->owns_pyobj();
+  }
 }
 
 // Memory that an op has just allocated, which no other tensor and no Python code has.

@@ -86,7 +86,10 @@ class BatchNormAct(nn.Module):
             return None  # Stock words the error.
         if residual is not None:
             check_residual(type(self).__name__, x, residual)
-        return batch_norm(x, advance(norm), norm.weight, norm.bias, norm.eps, activation, residual)
+        layer: Any = norm
+        return batch_norm(
+            x, advance(layer), layer.weight, layer.bias, layer.eps, activation, residual
+        )
 
     def become_stock(self) -> None:
         """Become an ``nn.Sequential``, unless a caller needs the residual, which that lacks."""

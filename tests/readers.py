@@ -90,7 +90,47 @@ def reentrant(h):
     return checkpoint(lambda t: t * h.detach(), h + 0, use_reentrant=True)
 
 
+def behind_a_node_hook(h):
+    out = h + 0
+    out.grad_fn.register_prehook(lambda grads: (grads[0] * h.detach(),))
+    return out
+
+
+class KeptOutside(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        KeptOutside.x = x.detach()
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * KeptOutside.x
+
+
+_state, _hooked_at_set_up = {}, torch.ones((), requires_grad=True)
+_hooked_at_set_up.register_hook(lambda grad: grad * _state.pop("h").sum())
+
+
+def behind_an_earlier_hook(h):
+    _state["h"] = h.detach()
+    return (h + 0) * _hooked_at_set_up
+
+
+# An op saves each of these, under a version counter that no write to h moves.
+ALIASES = {
+    "data": lambda h: h.data,
+    "numpy": lambda h: torch.from_numpy(h.detach().numpy()),
+    "dlpack": lambda h: torch.from_dlpack(h.detach()),
+    "unsafe_chunk": lambda h: h.unsafe_chunk(1)[0],
+}
+# Nothing that these do in the forward looks like the start of a reader.
+QUIET_READERS = {
+    "earlier_hook": behind_an_earlier_hook,
+    **{name: lambda h, alias=alias: (h + 0) * alias(h) for name, alias in ALIASES.items()},
+}
 READERS = {
+    "node_hook": behind_a_node_hook,
+    "outside_the_ctx": KeptOutside.apply,
     "offloaded": offloaded,
     "view": lambda h: offloaded(h.t()[None].flatten(0, 1)).t(),
     "detached": detached,

@@ -76,6 +76,14 @@ def test_demos_network_trains_as_well_fused_as_unfused():
 @pytest.mark.parametrize("name", ["top2_router", "masked_attention"])
 def test_example_of_an_op_trains(capsys, monkeypatch, name):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    with safe_ops.diagnose():  # The other examples run their cured forms under it themselves.
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     before, after = map(float, re.search(r"from (\S+) to (\S+)", capsys.readouterr().out).groups())
     assert after < 0.5 * before
+
+
+def test_diagnose_reports_nothing_on_the_demos_cured_network():
+    demo = runpy.run_path(str(ROOT / "examples" / "demo.py"))
+    with safe_ops.diagnose() as guard:
+        accuracy = demo["train"](safe_ops.fuse(demo["network"]()), *demo["load"]())
+    assert guard.faults == [] and accuracy > 0.9

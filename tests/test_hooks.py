@@ -37,6 +37,7 @@ USERS = {
     ),
     **dict.fromkeys(["SAVE_FOR_BACKWARD"], BLOCKS),
     **dict.fromkeys(["SPLIT_OPS", "BACKWARD_HOOK_SETUP"], frozenset({"protect"})),
+    "BACKWARD_CALLS": {"patch", *GUARDS},
     "FUNCTION_MODE": {"diagnose"},
     "DISPATCH_MODE": {"diagnose"},
 }

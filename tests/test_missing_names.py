@@ -28,7 +28,13 @@ NAMES = [name for name in NAMES if name not in ("_C", "_autograd", "_raw_saved_"
 # These are looked for in a way that allows for their absence, or belong to what a feature lists.
 OPTIONAL = {"_aot_id", "_aot_autograd", "_functorch", "_is_exporting_flag", "_wrapped_node"}
 OPTIONAL |= {"_raw_saved_", "_saved_", "_to_dlpack", "_forward_pre_hooks", "_global_", "_device"}
-OPTIONAL |= {"_cache", "_CachingTorchDispatchMode", "_CachedTorchDispatchMode"}
+OPTIONAL |= {
+    "_saved_train",
+    "_saved_update",
+    "_cache",
+    "_CachingTorchDispatchMode",
+    "_CachedTorchDispatchMode",
+}
 
 
 def test_each_name_with_no_fallback_is_listed_as_a_need():

@@ -136,6 +136,7 @@ Backward::~Backward() {
 void Backward::release_variables() {
   const std::lock_guard<std::mutex> lock(mutex_);
   for (auto& variable : kept_) variable.reset_data();
+  watch.end();
 }
 
 void Backward::attach(const NodePointer& node, const at::Tensor& out, bool inplace,
@@ -160,7 +161,7 @@ variable_list Backward::apply(variable_list&& grads) {
   if (!grad.defined()) return results;
   Tensors kept;
   for (const auto& variable : kept_) kept.push_back(variable.unpack());
-  watch.check(*this, kept_[0]);
+  watch.check(kept_[0]);
   Wanted wanted;
   for (size_t i = 0; i < num_outputs(); ++i) wanted[i] = task_should_compute_output(i);
   gradients(grad, kept, wanted, results);

@@ -9,7 +9,7 @@ namespace safe_ops {
 namespace compiled = torch::dynamo::autograd;
 
 void Backward::compiled_args(compiled::CompiledNodeArgs& args) const {
-  watch.check(*this, kept_[0]);
+  watch.check(kept_[0]);
   for (const auto& variable : kept_) args.collect(variable, false);
   args.collect(name());
   for (const int64_t setting : settings()) args.collect(setting);

@@ -29,10 +29,6 @@ PYBIND11_MODULE(safe_ops_cpu, module) {
   kernel("pack", [](const at::Tensor& flags, bool invert, const at::Tensor& mask) {
     pack(flags, invert, mask);
   });
-  kernel("bernoulli",
-         [](const at::Tensor& flags, double p, const at::Generator& generator) {
-           bernoulli(flags, p, generator);
-         });
   kernel("argmax", [](const at::Tensor& x, const at::Tensor& index) {
     argmax(x, shape_of(x), index);
   });

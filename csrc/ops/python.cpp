@@ -2,6 +2,9 @@
 #include "python.h"
 
 #include <torch/csrc/PyInterpreter.h>
+#include <torch/csrc/autograd/functions/tensor.h>
+#include <torch/csrc/autograd/python_cpp_function.h>
+#include <torch/csrc/autograd/python_hook.h>
 #include <torch/csrc/utils/python_strings.h>
 #include <torch/library.h>
 
@@ -168,6 +171,39 @@ py::list objects_of(std::vector<c10::IValue> arguments) {
   return objects;
 }
 
+// The twin of python_code_under() in safe_ops/_autograd/graph.py, for any size of
+// graph.
+std::pair<py::list, py::list> python_code_under(const std::vector<at::Tensor>& roots) {
+  using namespace torch::autograd;
+  py::list functions, tables;
+  const auto add = [&]<class Python>(std::type_identity<Python>, const auto& hook) {
+    if (hook && is_python_hook(*hook))
+      tables.append(py::handle(static_cast<Python&>(*hook).dict));
+  };
+  std::vector<decltype(Edge::function)> waiting;
+  for (const at::Tensor& root : roots)
+    waiting.push_back(impl::gradient_edge(root).function);
+  for (std::unordered_set<Node*> seen; !waiting.empty();) {
+    const auto node = std::move(waiting.back());
+    waiting.pop_back();
+    if (!node || !seen.insert(node.get()).second) continue;
+    for (const Edge& edge : node->next_edges()) waiting.push_back(edge.function);
+    const auto* slices = dynamic_cast<CopySlices*>(node.get());
+    if (const auto& inner = slices ? slices->fn : node;
+        inner && is_python_function(*inner.get()))
+      functions.append(py::reinterpret_steal<py::object>(functionToPyObject(inner)));
+    for (auto& hook : node->pre_hooks())
+      add(std::type_identity<PyFunctionPreHook>{}, hook);
+    for (auto& hook : node->post_hooks())
+      add(std::type_identity<PyFunctionPostHook>{}, hook);
+    for (auto& hook : node->tensor_pre_hooks())
+      add(std::type_identity<PyFunctionTensorPreHook>{}, hook);
+    add(std::type_identity<PyFunctionTensorPostAccGradHooks>{},
+        node->tensor_post_acc_grad_hooks());
+  }
+  return {functions, tables};
+}
+
 // An autograd kernel that asks one in Python, if the first argument is large. That
 // gives None to decline.
 struct ForLarge final : c10::OperatorKernel {
@@ -237,13 +273,13 @@ at::Tensor python::after_norm(const char* op, std::vector<c10::IValue> arguments
   return out.value_or(at::Tensor());
 }
 
-void python::judge(const torch::autograd::SavedVariable& kept, bool may_be_hooked,
+void python::judge(const torch::autograd::SavedVariable& kept,
                    const readers::Overwrite& o) {
   with_python([&] {
     const auto hooked = kept.retrieve_unpack_hook_data();
     const py::object unpack = hooked ? object_of(hooked->first) : py::none();
-    judge_overwrite(unpack, may_be_hooked, o.storage, o.memory, o.version, o.made,
-                    o.later, o.earlier, o.earlier_at);
+    judge_overwrite(unpack, o.storage, o.memory, o.watched_version, o.made,
+                    o.has_later_block, o.earlier_block);
   });
 }
 
@@ -272,9 +308,11 @@ void bind_autograd(py::module_& module) {
   module.def("connect_fusion", [](py::object run) { run_after_norm = std::move(run); });
   module.def("connect_readers",
              [](py::object judge) { judge_overwrite = std::move(judge); });
-  module.def("note_reader", readers::note);
+  module.def("note_block", readers::note_block);
+  module.def("begin_backward", readers::begin_backward);
+  module.def("end_backward", readers::end_backward);
+  module.def("python_code_under", python_code_under);
   module.def("describe_producer", describe_producer);
-  module.def("note_kept", readers::note_kept);
   module.def("keep_while_watched", [](int64_t storage, py::object object) {
     readers::keep_while_watched(
         storage, std::make_shared<c10::SafePyObject>(object.release().ptr(),

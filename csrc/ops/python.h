@@ -16,7 +16,7 @@ at::Tensor patched(const char* op, c10::DispatchKeySet keys,
 at::Tensor after_norm(const char* op, std::vector<c10::IValue> arguments);
 
 // judge() of safe_ops/_autograd/readers.py.
-void judge(const torch::autograd::SavedVariable& kept, bool may_be_hooked,
+void judge(const torch::autograd::SavedVariable& kept,
            const readers::Overwrite& overwrite);
 
 }  // namespace safe_ops::python

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "../torch_assumptions.h"
 #include "python.h"
 
 namespace safe_ops::readers {
@@ -15,10 +16,10 @@ std::mutex& list_mutex = []() -> std::mutex& {
                  [] { list_mutex.unlock(); });
   return *new std::mutex;
 }();
-Watch* unread = nullptr;
-std::atomic<bool> is_any_kept{false};
-// The latest reader on this thread, and the sequence number of the node after it.
-thread_local std::pair<int, uint64_t> latest;
+Watch* newest = nullptr;
+std::atomic<int> backwards{0};
+// The sequence number of the first node after this thread's latest block.
+thread_local int64_t latest_block = -1;
 
 // What is kept takes the GIL when it goes, so it must not go while the mutex is held.
 struct Watched {
@@ -33,18 +34,40 @@ int64_t identity(const c10::weak_intrusive_ptr<c10::StorageImpl>& storage) {
 
 }  // namespace
 
-void note(int reader) {
-  latest = {reader, at::sequence_number::peek()};
+void note_block() {
+  latest_block = at::sequence_number::peek();
   const std::lock_guard lock(list_mutex);
-  while (Watch* watch = unread) {
-    watch->later_ = reader;
-    for (auto& entry : watch->entries_)
-      entry.version_at_reader = entry.counter.current_version();
-    watch->unlink();
-  }
+  for (Watch* w = newest; w && !std::exchange(w->has_met_block_, true); w = w->next_)
+    for (auto& entry : w->entries_)
+      entry.version_at_block = entry.counter.current_version();
 }
 
-void note_kept() { is_any_kept = true; }
+decltype(begin_backward()) begin_backward() {
+  ++backwards;
+  decltype(begin_backward()) found;
+  std::vector<at::Tensor> tensors;  // They must outlive the lock.
+  const std::lock_guard lock(list_mutex);
+  for (const Watch* watch = newest; watch; watch = watch->next_) {
+    for (const auto& entry : watch->entries_) {
+      const uint32_t version = entry.counter.current_version();
+      if (version == entry.version) continue;
+      // Usually only the tensor itself is left, because a later op has saved it.
+      if (entry.tensor && entry.storage.use_count() == 1) {
+        const at::Tensor& t = tensors.emplace_back(entry.tensor->lock());
+        if (t.defined() &&
+            t.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl() ==
+                entry.storage._unsafe_get_target() &&
+            !python_holds(t))
+          continue;
+      }
+      if (auto alive = entry.storage.lock())
+        found.emplace_back(std::move(alive), version, entry.made);
+    }
+  }
+  return found;
+}
+
+void end_backward() { --backwards; }
 
 void keep_while_watched(int64_t storage, std::shared_ptr<void> object) {
   const std::lock_guard lock(list_mutex);
@@ -52,17 +75,12 @@ void keep_while_watched(int64_t storage, std::shared_ptr<void> object) {
     found->second.kept.swap(object);
 }
 
-void Watch::unlink() {
+void Watch::end() {
   if (!link_) return;
-  if ((*link_ = next_)) next_->link_ = link_;
-  link_ = nullptr;
-}
-
-Watch::~Watch() {
-  if (entries_.empty()) return;
   c10::SmallVector<decltype(watched.extract(0)), 1> unwatched;
   const std::lock_guard lock(list_mutex);
-  unlink();
+  if ((*link_ = next_)) next_->link_ = link_;
+  link_ = nullptr;
   for (const Entry& entry : entries_) {
     const auto found = watched.find(identity(entry.storage));
     if (!--found->second.watches) unwatched.push_back(watched.extract(found));
@@ -75,30 +93,31 @@ void Watch::add(const at::Tensor& t, bool is_input) {
   const uint32_t version = counter.current_version();
   const auto& maker = t.is_view() ? t._base().grad_fn() : t.grad_fn();
   const std::lock_guard lock(list_mutex);
-  entries_.push_back({counter, t.storage().getWeakStorageImpl(), version, version,
-                      maker ? int64_t(maker->sequence_nr()) : -1,
-                      is_input ? latest.first : 0, latest.second});
-  ++watched[identity(entries_.back().storage)].watches;
-  if (link_ || later_) return;
-  if ((next_ = unread)) next_->link_ = &next_;
-  *(link_ = &unread) = this;
+  Entry& entry = entries_.emplace_back(
+      Entry{counter, t.storage().getWeakStorageImpl(), std::nullopt, version, version,
+            maker ? int64_t(maker->sequence_nr()) : -1, is_input ? latest_block : -1});
+  if (maker) entry.tensor.emplace(t.getIntrusivePtr());
+  ++watched[identity(entry.storage)].watches;
+  if (link_) return;
+  if ((next_ = newest)) next_->link_ = &next_;
+  *(link_ = &newest) = this;
 }
 
-void Watch::check(const torch::autograd::Node& node,
-                  const torch::autograd::SavedVariable& kept) const {
+void Watch::check(const torch::autograd::SavedVariable& kept) const {
   for (const Entry& entry : entries_) {
     const uint32_t version = entry.counter.current_version();
     if (version == entry.version) continue;
     std::unique_lock lock(list_mutex);
-    const int later = version == entry.version_at_reader ? 0 : later_;
+    const bool has_later_block = has_met_block_ && version != entry.version_at_block;
+    const bool has_notes = link_ && watched[identity(entry.storage)].kept;
     lock.unlock();
-    const bool may_be_hooked = !node.pre_hooks().empty() || !node.post_hooks().empty();
-    if (!(later || entry.earlier || may_be_hooked || is_any_kept)) continue;
-    Overwrite overwrite{
-        identity(entry.storage), std::nullopt,    version, entry.made, later,
-        entry.earlier,           entry.earlier_at};
+    if (backwards && !(has_later_block || entry.earlier_block >= 0 || has_notes))
+      continue;
+    Overwrite overwrite{identity(entry.storage), std::nullopt,
+                        entry.version,           entry.made,
+                        has_later_block,         entry.earlier_block};
     if (auto alive = entry.storage.lock()) overwrite.memory.emplace(std::move(alive));
-    python::judge(kept, may_be_hooked, overwrite);
+    python::judge(kept, overwrite);
   }
 }
 

@@ -6,6 +6,7 @@
 #include "../torch_assumptions.h"
 #include "cheap_ops.h"
 #include "contents.h"
+#include "draws.h"
 #include "escapes.h"
 #include "lock.h"
 #include "schemas.h"
@@ -235,9 +236,13 @@ struct Kernel final : c10::OperatorKernel {
                   torch::jit::Stack* stack) {
     keys =
         keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
-    if (contents::is_recording() && cheap)
-      return cheap->record(*stack, [&] { hear(op, keys, stack); });
-    roles.is_heard ? hear(op, keys, stack) : op.redispatchBoxed(keys, stack);
+    const auto run = [&] {
+      if (contents::is_recording() && cheap)
+        return cheap->record(*stack, [&] { hear(op, keys, stack); });
+      roles.is_heard ? hear(op, keys, stack) : op.redispatchBoxed(keys, stack);
+    };
+    if (!roles.may_draw) return run();
+    draws::around(torch::jit::last(*stack, op.schema().arguments().size()), run);
   }
 
   void hear(const c10::OperatorHandle& op, DispatchKeySet keys,
@@ -300,7 +305,7 @@ int listen_to_pending(void*) {
     registrations.erase(c10::toString(name));  // It may be back with another schema.
     const auto op = dispatcher.findSchema(name);
     if (!op || op->hasKernelForDispatchKey(DispatchKey::BackendSelect)) continue;
-    if (Roles roles = roles_of(op->schema()); roles.is_heard)
+    if (Roles roles = roles_of(op->schema()); roles.is_heard || roles.may_draw)
       listen_to(name, std::move(roles));
   }
   return 0;

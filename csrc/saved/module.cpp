@@ -2,6 +2,7 @@
 #include <torch/csrc/autograd/python_cpp_function.h>
 
 #include "../bindings.h"
+#include "draws.h"
 #include "escapes.h"
 #include "installed.h"
 #include "listener.h"
@@ -145,7 +146,8 @@ void stale_reads::judge(const Rerun& rerun) {
   with_python([&] {
     const auto ctx = py::reinterpret_steal<py::object>(
         torch::autograd::functionToPyObject(rerun.function->getptr()));
-    judge_rerun(ctx, rerun.backward, rerun.moment, rerun.next_node, rerun.stale);
+    judge_rerun(ctx, rerun.backward, rerun.moment, rerun.next_node, rerun.stale,
+                rerun.redrawn);
   });
 }
 
@@ -162,7 +164,9 @@ PYBIND11_MODULE(safe_ops_saved, module) {
   module.def("run_node", torch::wrap_pybind_function(stale_reads::run_node));
   module.def("new_copy_log", [](bool is_careful) {
     listener::catch_up();
-    return std::make_shared<CopyLog>(CopyLog{{}, is_careful});
+    ++draws::guards;
+    return std::shared_ptr<CopyLog>(new CopyLog{{}, is_careful},
+                                    [](CopyLog* log) { --draws::guards, delete log; });
   });
   module.def("intercept", [](py::handle method, bool bumps) {
     escapes::intercept(method.ptr(), bumps);
@@ -174,6 +178,8 @@ PYBIND11_MODULE(safe_ops_saved, module) {
   bind_recompute(module);
   bind_splits(module);
   module.def("now", now);
+  module.def("has_records", stale_reads::has_records);
+  module.def("count_draws", [] { return draws::count; });
   module.def("count_overwrites", [] { return Watch::overwrites.load(); });
   module.def("last_op", listener::last_op);
   module.def("watch", [](const at::Tensor& t, const std::shared_ptr<CopyLog>& copies,
@@ -224,7 +230,7 @@ PYBIND11_MODULE(safe_ops_saved, module) {
            })
       .def("copy", &Record::copy)
       .def("was_rebound", [](const Record&) { return false; })
-      .def("is_exempt", [](const Record&, py::handle) { return false; })
+      .def("has_died", [](const Record&) { return false; })
       .def("count_copy", [](const Record&, py::handle) {})
       .def_property_readonly("saved_site", [](const Record&) { return -1; })
       .def("keep_alive", &Record::keep_alive)

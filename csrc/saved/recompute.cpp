@@ -74,10 +74,10 @@ PyObject* bring_back(PyObject* inner, PyObject* packed) {
 void bind_recompute(py::module_& module) {
   using Storages = std::vector<std::pair<int64_t, int64_t>>;
   module.attr("Checked") = CheckedObject::define("safe_ops.Checked");
-  module.attr("Checked").attr("storage") =
+  module.attr("Checked").attr("tensor") =
       py::module_::import("builtins")
           .attr("property")(py::cpp_function(
-              [](py::handle self) { return CheckedObject::of(self).storage(); }));
+              [](py::handle self) { return CheckedObject::of(self).tensor; }));
   CheckedObject::add_method("storages", [](py::handle self) {
     const Checked& kept = CheckedObject::of(self);
     return kept.storage() ? Storages{{kept.storage(), kept.tensor.storage().nbytes()}}

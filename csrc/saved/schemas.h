@@ -25,7 +25,7 @@ struct Roles {
   size_t arguments = 0;
   int training = -1;  // The argument that must be true for kStatistics.
   Trust trust = Trust::kNone;
-  bool is_view = false, is_heard = false;
+  bool is_view = false, is_heard = false, may_draw = false;
 
   // Calls visit(tensor, effect) for each tensor that this call changes.
   template <class Values, class Visit>
@@ -56,6 +56,7 @@ inline Roles roles_of(const c10::FunctionSchema& schema) {
     } else if (alias) {
       roles.is_view = true;
     }
+    roles.may_draw |= argument.name() == "generator";
     for (const Unsaid& row : kUnsaid)
       if (row.op == name && row.argument == argument.name()) effect = row.effect;
     if (effect != Effect::kNothing) roles.effects.emplace_back(i, effect);
@@ -63,6 +64,7 @@ inline Roles roles_of(const c10::FunctionSchema& schema) {
         (argument.name() == "training" || argument.name() == "use_input_stats"))
       roles.training = int(i);
   }
+  roles.may_draw |= op && op->hasTag(at::Tag::nondeterministic_seeded);
   // These read only a shape, as a view does.
   if (name.starts_with("aten::new_") ||
       (name.starts_with("aten::") && name.ends_with("_like")))

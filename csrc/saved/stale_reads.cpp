@@ -71,8 +71,6 @@ struct Frame {
 thread_local std::vector<Frame> frames;
 thread_local autograd::Node* probed_node = nullptr;
 
-bool is_checking() { return !frames.empty() && frames.back().rerun; }
-
 // An observer cannot raise, so the engine is left to, as soon as the node returns.
 struct Verdict final : autograd::FunctionPostHook {
   std::shared_ptr<Rerun> held;
@@ -212,8 +210,9 @@ std::unique_ptr<at::ObserverContext> on_backward(const at::RecordFunction& call)
   keep_until_backward_ends();
   if (is_checking()) report(frames.back());  // A backward within a backward.
   for (const Frame& outer : frames) {  // It must stop before it reaches any parameter.
-    if (outer.node && outer.rerun && outer.rerun->stale &&
-        outer.rerun->stale->is_certain)
+    if (outer.node && outer.rerun &&
+        (outer.rerun->redrawn ||
+         (outer.rerun->stale && outer.rerun->stale->is_certain)))
       judge_after(node, outer.rerun);
   }
   Frame& frame = frames.emplace_back(Frame{&call, c10::GradMode::is_enabled(), node});
@@ -236,6 +235,19 @@ bool in_function_forward() {
   const auto& state = c10::AutogradState::get_tls_state();
   return !state.get_fw_grad_mode() && !state.get_inference_mode();
 }
+
+bool is_checking() { return !frames.empty() && frames.back().rerun; }
+
+bool is_replayed(int64_t drawn) {
+  return !is_checking() || drawn >= frames.back().rerun->next_node;
+}
+
+void note_other_noise() {
+  auto& redrawn = frames.back().rerun->redrawn;
+  if (!redrawn) redrawn = find_writer().site;
+}
+
+bool has_records() { return records; }
 
 bool is_of_interest() { return records && !in_backward(); }
 
@@ -327,13 +339,15 @@ void run_node(const at::Tensor& out) {
   for (const auto& hook : probed_node->post_hooks()) (*hook)(grads, {});
 }
 
-void begin_unpacking(int64_t moment) { check_reads(frames.emplace_back(), {moment}); }
+void begin_unpacking(int64_t moment, int64_t first_node) {
+  check_reads(frames.emplace_back(), {moment, first_node});
+}
 
-std::optional<StaleRead> end_unpacking() {
+decltype(end_unpacking()) end_unpacking() {
   if (frames.empty() || frames.back().call) return {};
   const auto rerun = frames.back().rerun;
   pop_frame();
-  return rerun->stale;
+  return {rerun->stale, rerun->redrawn};
 }
 
 }  // namespace safe_ops::saved::stale_reads

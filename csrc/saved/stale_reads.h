@@ -31,11 +31,17 @@ struct Rerun {
   int backward = -1;      // The call that it is part of.
   torch::autograd::Node* function = nullptr;
   std::optional<StaleRead> stale;
+  std::optional<int64_t> redrawn;  // The first site that drew other random numbers.
 };
 // Runs Python, which raises if the backward must not go on.
 void judge(const Rerun& rerun);
 
 bool in_function_forward();
+bool is_checking();  // Whether this thread may be inside a recomputation.
+// False inside a recomputation whose forward began after this sequence number.
+bool is_replayed(int64_t drawn);
+void note_other_noise();
+bool has_records();
 // Whether a write now could be read by a later recomputation.
 bool is_of_interest();
 
@@ -55,8 +61,8 @@ at::Tensor clone_if_written(at::Tensor t);
 // For a probe: runs the node that made this, as the engine would, without the engine.
 void run_node(const at::Tensor& out);
 
-// Around foreign unpack hooks, whose forward ended at this moment.
-void begin_unpacking(int64_t moment);
-std::optional<StaleRead> end_unpacking();
+// Around foreign unpack hooks, whose forward began at a node and ended at a moment.
+void begin_unpacking(int64_t moment, int64_t first_node);
+std::pair<std::optional<StaleRead>, std::optional<int64_t>> end_unpacking();
 
 }  // namespace safe_ops::saved::stale_reads

@@ -29,7 +29,6 @@ class Follower:
 
     def __init__(self, ctx: Any) -> None:
         self.ctx = ctx
-        self.inputs: tuple[Any, ...] = ()
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return forward(*args, **kwargs)
@@ -95,7 +94,6 @@ def _finish(follower: Follower) -> None:
 def _forward(follower: Follower, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not any(follower.ctx.needs_input_grad):
         return forward(*args, **kwargs)
-    follower.inputs = tuple(value for value in args if isinstance(value, torch.Tensor))
     outputs = follower.run(forward, args, kwargs)
     if not follow(follower, "setup_context"):
         _finish(follower)

@@ -1,13 +1,17 @@
 """Walks an autograd graph from Python, and finds the call that started its backward."""
 
+import functools
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from .. import _torch as internals
+from .._kernels import native
 
 # Python may be shown only so many nodes: see internals.running_node().
 MOST_NODES = 10_000  # In one walk.
@@ -31,6 +35,52 @@ def walk(roots: Iterable[Any], seen: set[Any], first: int = 0) -> Iterator[Any]:
             seen.add(node)
             waiting += inputs_of(node)
             yield node
+
+
+class OwnHook(functools.partial):  # type: ignore[type-arg]
+    """A hook of ours on a node. It reads no tensor of the program's."""
+
+
+class PythonCode(NamedTuple):
+    """What a backward will run of it."""
+
+    functions: list[Any]  # The nodes of custom Functions.
+    tables: list[dict[int, Any]]  # Of hooks, on nodes and on tensors.
+    is_whole: bool = True  # Or the graph was too large to walk.
+
+
+def nodes_of(roots: Sequence[Any]) -> list[Any]:
+    """Of the tensors or the edges that a backward starts from."""
+    return [node for r in roots if (node := getattr(r, "grad_fn", getattr(r, "node", None)))]
+
+
+def note_hooks(tensor: Tensor, table: Any) -> None:
+    """With no extension, a node does not show the hooks of its tensor."""
+    if not native.loaded() and (metadata := getattr(tensor.grad_fn, "metadata", None)) is not None:
+        metadata.setdefault(__name__, {})[id(table())] = table()
+
+
+def _table_of(register: Callable[[Any], Any]) -> dict[int, Any]:
+    handle = register(OwnHook(print))
+    table = handle.hooks_dict_ref()
+    handle.remove()
+    return table
+
+
+def python_code_under(roots: Sequence[Any]) -> PythonCode:
+    if (extension := native.loaded()) and all(isinstance(root, Tensor) for root in roots):
+        return PythonCode(*extension.python_code_under(roots))
+    functions, tables, seen = list[Any](), list[dict[int, Any]](), set[Any]()
+    for node in walk(nodes_of(roots), seen):
+        inner = internals.inner_node(node)
+        functions += [inner] * internals.is_function_node(inner)
+        tables += map(_table_of, (node.register_prehook, node.register_hook))
+        tables += node.metadata.get(__name__, {}).values()
+        for source in inputs_of(node):
+            if (leaf := leaf_of(source)) is not None:
+                tables += map(_table_of, (source.register_prehook, source.register_hook))
+                tables += internals.hook_tables_of(leaf)
+    return PythonCode(functions, tables, len(seen) < MOST_NODES and not native.loaded())
 
 
 def frames() -> Iterator[FrameType]:

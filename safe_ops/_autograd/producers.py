@@ -19,7 +19,8 @@ def _holds(packed: Any, storage: int) -> bool:
     """Whether what a slot holds shares this storage, as far as can be seen."""
     if isinstance(packed, list | tuple):
         return any(_holds(part, storage) for part in packed)
-    return storage_of(packed) == storage or getattr(packed, "storage", None) == storage
+    kept = getattr(packed, "tensor", packed)
+    return storage_of(kept) == storage or getattr(packed, "storage", None) == storage
 
 
 def _do_its_hooks_allow_it(slot: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Keeps the guards' notes of when a storage was read, for as long as anything could ask.
+"""Keeps the notes of who could read a storage, for as long as anything could ask.
 
 A watch holds no memory, so it may ask about a tensor that has since been freed. The notes are
 therefore held by the storage and by every watch on it, and go with the last of those. Until then
@@ -15,6 +15,9 @@ from .weak import SharedWeakValues
 
 class ReadTimes(dict[Any, tuple[int, int]]):
     """For each engine, when the storage's earliest reader appeared, and when it was last read."""
+
+    # The version at which a backward found an unchecked reader, and what kind that was.
+    reader = -1, ""
 
 
 _of_storages: SharedWeakValues[ReadTimes] = SharedWeakValues()

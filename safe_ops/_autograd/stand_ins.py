@@ -47,19 +47,19 @@ class Checked:
     """Keeps a tensor as stock does, with the version check that hooks switch off."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor = (
+        self.tensor = (
             tensor if internals.base_of(tensor) is tensor and tensor.is_leaf else tensor.detach()
         )
         self._version, self.storage = internals.version_of(tensor), storage_of(tensor)
 
     def __call__(self) -> Tensor:
-        if (version := internals.version_of(self._tensor)) != self._version:
+        if (version := internals.version_of(self.tensor)) != self._version:
             details = f"is at version {version}; expected version {self._version} instead"
-            raise overwritten(self._tensor.dtype, self._tensor.shape, details)
-        return self._tensor
+            raise overwritten(self.tensor.dtype, self.tensor.shape, details)
+        return self.tensor
 
     def storages(self) -> list[tuple[int, int]]:
-        return [(self.storage, self._tensor.untyped_storage().nbytes())] if self.storage else []
+        return [(self.storage, self.tensor.untyped_storage().nbytes())] if self.storage else []
 
 
 @internals.never_compiled

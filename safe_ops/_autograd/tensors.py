@@ -3,8 +3,6 @@
 import collections
 import copy
 import dataclasses
-import enum
-import numbers
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,11 +14,6 @@ from .. import _torch as internals
 
 _CONTAINERS = list, tuple, dict, collections.deque
 _ATOMS = {int, float, bool, str, type(None), torch.Size}
-_CONSTANTS = (
-    *(type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum),
-    *(torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format),
-)
-_MOST_VALUES = 256  # Functions may share one list that grows with each call.
 
 
 def storage_of(value: object) -> int:
@@ -58,26 +51,6 @@ def tensors_in(value: Any, seen: tuple[int, ...] = ()) -> Iterator[Tensor]:
         seen = (*seen, id(value))  # It may hold itself.
         for item in parts.values() if isinstance(parts, dict) else parts:
             yield from tensors_in(item, seen)
-
-
-def all_tensors_in(value: Any) -> list[Tensor] | None:
-    """The same, or None if the nest is large or holds anything else that could lead to a tensor."""
-    found, waiting, room = [], [value], _MOST_VALUES
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, _CONSTANTS):
-            continue
-        if _is_record(value):
-            value = vars(value)
-        elif getattr(value, "__dict__", None):
-            return None
-        if isinstance(value, _CONTAINERS) and (room := room - len(value)) >= 0:
-            waiting += [*value, *value.values()] if isinstance(value, dict) else value
-        elif storage_of(value) and value.untyped_storage().resizable():  # Or it may be an alias.
-            found += [] if value.is_inference() else [value]
-        else:
-            return None
-    return found
 
 
 def mapped(value: Any, function: Callable[[Tensor], Tensor], seen: tuple[int, ...] = ()) -> Any:

@@ -47,6 +47,10 @@ CARRIED = (
     "between the steps{where}. Later losses then no longer train what made it. If they should, "
     "compute it again in each step instead."
 )
+GROWING = (
+    "Should each step start with an empty `{items}`? Then clear it between the steps, as in "
+    "{items}.clear(): entries that are only detached still change the result. Otherwise:"
+)
 CACHED_WEIGHT = (
     "A block of parametrize.cached() has kept this weight, with the graph of a finished step. Move "
     "that block inside the loop, around the forward of one step."
@@ -68,6 +72,10 @@ SHARED_FORWARD = (
     "once. If only this one should, as with a GAN's generator, give the earlier loss a detach() "
     "of what they share."
 )
+REENTRANT = (
+    "A reentrant checkpoint runs a backward of its own, which frees the graph of any computed "
+    "tensor that it closes over. Pass use_reentrant=False, or pass that tensor as an argument."
+)
 DERIVATIVE = (
     "The loss uses the result of that call. Pass create_graph=True to it. With retain_graph=True "
     "alone the error goes, but that result is then a constant, and trains nothing."
@@ -86,14 +94,23 @@ NO_GRAD_VIEW = (
     "reach its base, nor the gradient."
 )
 LEAF = (
-    "To update a weight, write inside `with torch.no_grad():`. To compute with it, write "
-    "out of place (inplace=False, x = x + ...), which leaves the weight as it is."
+    "To update {leaf}, as an optimizer does, write inside `with torch.no_grad():`. To compute with "
+    "it, write out of place (inplace=False, x = x + ...), which leaves it as it is."
 )
 LEAF_FROM_TRAINED = (
     "The value that is written has a gradient. To train what made it, work out of place: write it "
-    "into a clone() of the weight, and compute with that clone in the weight's place. A write "
-    "inside `with torch.no_grad():` also runs, but then no gradient reaches that value, and its "
-    "training stops."
+    "into a clone() of {leaf}, and compute with that clone in its place. A write inside "
+    "`with torch.no_grad():` also runs, but then no gradient reaches that value, and its training "
+    "stops."
+)
+INFERENCE_WEIGHT = (
+    "Make this weight under torch.no_grad() instead of torch.inference_mode(). Or replace it "
+    "before you build the optimizer, as in layer.weight = nn.Parameter(layer.weight.clone())."
+)
+UNDECLARED = (
+    "The Function {function} overwrites its input, and autograd is not told. Give it a clone(), "
+    "or let its forward work on one. If the caller is meant to get the new values, return that "
+    "tensor and pass it to ctx.mark_dirty(), with a backward for that change."
 )
 INFERENCE = (
     "Make it under torch.no_grad() instead of torch.inference_mode(), or clone() it outside "
@@ -114,6 +131,20 @@ OWN_STATE = (
 UNKNOWN_STATE = (
     f"{_RERUN} We cannot tell which state differs. Pass a variable or a flag as an argument, or "
     "call backward() before changing it."
+)
+NOISE = (
+    "A checkpoint runs again in backward, and needs the random state of its first run. Drop "
+    "preserve_rng_state=False. That does not cover a generator of your own: draw from it outside "
+    "the checkpoint, and pass the noise as an argument."
+)
+REBOUND = (
+    "The checkpoint needs that tensor as it was when an op saved it. Leave its .data alone until "
+    "backward is over. If a hook has to release a weight, pass use_reentrant=True, and gather the "
+    "weight again before its layer's backward."
+)
+LEAK = (
+    "A reentrant checkpoint first runs with no graph, and gives a history only to what it returns. "
+    "Pass use_reentrant=False, or return that tensor. If no gradient is meant, detach() it."
 )
 AUTOCAST_CACHE = (
     "Under autocast, a forward reuses the casts of an earlier one, and its recomputation makes "

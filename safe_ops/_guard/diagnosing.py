@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, overload
 
@@ -13,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _torch as internals
 from .._autograd.tensors import storage_of, tensors_in
-from .._saved import engines, records, sites
+from .._saved import engines, exemptions, records, sites
 from .._saved.blocks import FunctionT
 from .._saved.engine import Engine
 from .._torch import hooks
@@ -21,7 +22,7 @@ from .._torch.probes import Trial
 from . import active, advice, errors, functions, needs, observation, protecting
 from .cures import ctx_attributes
 from .errors import InplaceError, quote
-from .explain import calls, node_lines, shared_gradients, stock_errors, writers
+from .explain import calls, leaks, node_lines, shared_gradients, stock_errors, writers
 from .explain.checkpoint_runs import CheckpointRun
 from .explain.faults import Faults
 from .explain.saved_tensors import SavedTensor
@@ -101,8 +102,28 @@ class _Diagnosis(Policy):
     def pack(self, tensor: Tensor, keeps: bool = True) -> SavedTensor:
         with internals.without_torch_function():
             saved = SavedTensor(self.hold(tensor, keeps), tensor, self._writes)
+            saved.has_changed = self.watch_unheard(tensor)
         node_lines.note(self.engine.now, saved.saved_site)
         return saved
+
+    def watch_unheard(self, tensor: Tensor) -> Callable[[], bool]:
+        """Where the engine cannot hear an extension's write, a checksum finds it afterwards."""
+        if not (
+            self.engine.misses_extensions and storage_of(tensor) and records.can_compare(tensor)
+        ):
+            return bool
+        memory, before = weakref.ref(tensor.untyped_storage()), records.checksum(tensor)
+        place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        like, size = tensor.new_empty(0).detach(), tensor.untyped_storage().nbytes()
+
+        def has_changed() -> bool:
+            if (storage := memory()) is None or storage.nbytes() != size:
+                return False
+            return not torch.equal(
+                records.checksum(like.new_empty(0).set_(storage, *place)), before
+            )
+
+        return has_changed
 
     def _is_at_fault(
         self, saved: SavedTensor, copy: Tensor | None, unpacked: Unpacked | None
@@ -132,11 +153,14 @@ class _Diagnosis(Policy):
             saved.first_backward = internals.running_backward()
         copy = None if record.is_unread else record.copy()
         if not record.is_unread and self._is_at_fault(saved, copy, unpacked):
-            if not record.is_exempt(lambda: True):
+            if not exemptions.is_exempt(record, record.has_died(), lambda: True):
                 self.report(saved.error(is_recomputed=bool(unpacked and unpacked.is_recomputed)))
                 return self._protection.unpack(record, unpacked)
         elif saved.may_be_overwritten and copy is not None:
             return records.restored(record, copy)
+        is_unheard = copy is None and not (record.is_unread or unpacked) and saved.has_changed()
+        if is_unheard and not exemptions.is_exempt(record, True, lambda: True):
+            raise saved.error()  # There is no copy to go on with.
         return unpacked.tensor if unpacked else record.live()
 
     # Calls
@@ -144,6 +168,7 @@ class _Diagnosis(Policy):
     def on_result(self, call: calls.Call) -> None:
         for run in self._thread.runs:
             self.engine.unobserved(run.add)(call)
+        leaks.follow(call)
         inputs, written, result = call.inputs, call.written, call.result
         if torch.is_grad_enabled() and any(tensor in self._hooked_views for tensor in written):
             self._lost_hook = sites.here()
@@ -162,6 +187,13 @@ class _Diagnosis(Policy):
             for view in tensors_in(result):
                 if view is not tensor and internals.base_of(view) is internals.base_of(tensor):
                     self._cured[view] = kind
+
+    def count_draws(self) -> int:
+        return self.engine.count_draws() if self._thread.runs else 0
+
+    def on_rebinding(self) -> None:
+        for run in self._thread.runs:
+            run.rebound = sites.here()
 
     def on_interruption(self, call: calls.Call) -> None:
         for run in self._thread.runs:
@@ -184,10 +216,13 @@ class _Diagnosis(Policy):
         if stock_errors.kind_of(error) == "recomputation" and self._latest_rerun:
             explained = self._latest_rerun.error(None, None, error)  # type: ignore[arg-type]
         elif isinstance(error, RuntimeError):
-            explained = stock_errors.explain(error, site, inputs, is_backward, self._lost_hook)
+            rerun = self._latest_rerun
+            reentrant = rerun.site if rerun and rerun.changes_kernels else -1
+            lines = stock_errors.Suspects(self._lost_hook, reentrant)
+            explained = stock_errors.explain(error, site, inputs, is_backward, lines)
         errors.add_hint(error, "diagnose")
         if isinstance(fault := explained or error, InplaceError):
-            self.faults.add(fault)
+            self.faults.add(fault, ends_run=self.cures)
         return explained
 
     def note_cured(self, tensor: Tensor, kind: str) -> Tensor:
@@ -225,13 +260,18 @@ class _Diagnosis(Policy):
             with calls.following(self):
                 yield
         except RuntimeError as error:
-            if isinstance(error, InplaceError) or not self._difference(first, again):
+            is_own = isinstance(error, InplaceError)  # The two runs tell more about other noise.
+            if (is_own and errors.OTHER_NOISE not in str(error)) or not self._difference(
+                first, again
+            ):
                 raise
-            cause = error
+            cause = None if is_own else error
         finally:
             end()
         if (found := self._difference(first, again)) or again.undrawn >= 0:
             raise first.error(again, found or None, cause) from cause
+        if leak := first.outputs.first_leak(again.outputs):
+            raise leak.error(first.site)
 
     def _difference(self, first: CheckpointRun, again: CheckpointRun) -> Any:
         with internals.without_torch_function(), internals.outside_dispatch_modes():
@@ -274,18 +314,18 @@ class _Diagnosis(Policy):
             t.storage: (attribute.name, t)
             for attribute in ctx_attributes.suspects(kept, self.engine)
             for t in attribute.packed.values()
-            if is_lost(t.record)
+            if is_lost(t.record) or (t.record.copy() is None and t.has_changed())
         }
         if not lost:
             return backward(*grads)
-        if self.cures:
+        if self.cures and all(is_lost(saved.record) for _, saved in lost.values()):
             for name, saved in lost.values():
                 self.report(saved.error(name))
             return self._protection.with_old_attributes(kept, ctx, backward, grads)
 
         def on_read(tensor: Tensor) -> None:
             if found := lost.get(storage_of(tensor)):
-                self.report(found[1].error(found[0]))
+                raise found[1].error(found[0])
 
         with observation.Reads(on_read):
             return backward(*grads)
@@ -314,7 +354,7 @@ class Diagnoser(Guard):
 
         No mode sees an error of a Function's ``apply``, or of one of our own ops.
         """
-        if any(error is fault for fault in self.faults):
+        if isinstance(error, InplaceError) and error in self._policy.faults.met:
             return None
         return self._policy.explain(error, sites.raised_at(error.__traceback__), [], False)
 

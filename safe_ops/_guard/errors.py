@@ -15,6 +15,7 @@ STOCKS_WORDS = (
     "one of the variables needed for gradient computation has been modified by an inplace operation"
 )
 
+OTHER_NOISE = "backward recomputes a checkpoint, and gets other noise than the forward had."
 MISSED = "  Stock PyTorch misses this. If backward reads these values, the gradient is wrong."
 
 
@@ -151,6 +152,12 @@ def recomputation_problem(is_parameter: bool, is_certain: bool) -> str:
 def stale_read(site: Site, shape: Sequence[int], is_parameter: bool) -> InplaceError:
     kind = "parameter" if is_parameter else "recomputation"
     return refusal(site, shape, kind, recomputation_problem(is_parameter, is_certain=True))
+
+
+def redrawn(site: Site) -> InplaceError:
+    facts = [f"  Drawn again at {place(site)}"] if site.frame else []
+    message = compose(f"safe_ops: {OTHER_NOISE}", [*facts, MISSED], "recomputation", advice.NOISE)
+    return InplaceError(message, site.frame, kind="recomputation", fault_line=place(site))
 
 
 # Why a record has no values to give, by the engine's word for it.

@@ -10,9 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from .. import _torch as internals
-from .._autograd import reader_hooks
+from .._autograd.functions import Follower
 from .._saved import callers
-from . import observation
+from .._saved.engine import DREW
+from . import observation, undeclared
 from .cures import function_outputs
 
 # Given the ctx, its backward and the gradients, runs that backward.
@@ -26,10 +27,11 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class GuardedForward(reader_hooks.Forward):
+class GuardedForward(Follower):
     def __init__(self, ctx: Any, policy: Any) -> None:
         super().__init__(ctx)
         self._policy, self._function = policy, internals.function_of(ctx)
+        self._check_inputs: Callable[[], None] = lambda: None
 
     @internals.never_compiled
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -43,8 +45,14 @@ class GuardedForward(reader_hooks.Forward):
         with internals.without_torch_function():
             given = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
             inputs = {id(t): (t, internals.holders_of(t)) for t in given}
+            self._check_inputs = undeclared.watch_inputs(
+                ctx, policy, (t for t, _ in inputs.values())
+            )
+        draws = policy.engine.count_draws()
         with policy.in_forward(ctx):
             outputs = forward(*args, **kwargs)
+        if draws != policy.engine.count_draws():
+            vars(ctx)[DREW] = policy.engine.follow_recomputation(ctx, policy.copies)
         # A reentrant checkpoint's first run had no node here, and so no copy.
         is_rerun = internals.running_backward() >= 0 and not callers.is_in_foreign_unpack()
         if policy.cures and not is_rerun and not internals.in_dual_level():
@@ -52,17 +60,15 @@ class GuardedForward(reader_hooks.Forward):
         return outputs
 
     def finish(self) -> None:
-        super().finish()
-        self._policy.after_forward(self.ctx)
-
-    def keep(self, tensors: list[Tensor]) -> None:
-        """The guard makes a record of each."""
-
-    def keep_unknown(self) -> None:
-        super().keep_unknown()
-        if not internals.is_checkpoint_function(self._function):  # See recomputation.py.
-            reader = observation.Observed(self._policy.engine, vars(self.ctx).values())
+        self._check_inputs()
+        function = self._function
+        # module_hooks.py and recomputation.py see to these two.
+        if not (internals.is_hook_function(function) or internals.is_checkpoint_function(function)):
+            with internals.without_torch_function():
+                kept = vars(self.ctx).values(), self.ctx.to_save
+                reader = observation.Observed(self._policy.engine, *kept)
             surround_backward(self.ctx, lambda _, backward, grads: reader.run(backward, *grads))
+        self._policy.after_forward(self.ctx)
 
 
 @contextlib.contextmanager

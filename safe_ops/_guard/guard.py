@@ -146,6 +146,10 @@ class Policy(abc.ABC):
         """Stock is about to hand on such a view of this."""
         return tensor
 
+    def watch_unheard(self, tensor: Tensor) -> Callable[[], bool]:
+        """A test of whether a write that the engine could not hear has changed the tensor."""
+        return bool
+
     def old_values(self, tensor: Tensor) -> Callable[[], Tensor]:
         """A function that copies the tensor as it is now, whatever is written meanwhile."""
         record = self.hold(tensor, keeps=True)

@@ -3,20 +3,22 @@
 A guard gives a copy only to what has saved the tensor. The other readers of Note [Unchecked
 readers] in _autograd/readers.py get the new values, where stock would have stopped the backward.
 
-1. A hook, or a Function whose ctx we cannot see through, is *observed* if it appears under a guard:
-   its backward runs under a function mode, which logs the storages that it reads.
+1. A hook or a custom Function is *observed*: its backward runs under a function mode, which logs
+   the storages that it reads. A hook that no guard saw being registered is found as a backward
+   starts, and counts as older than any write.
 2. Backward raises if such a reader has read a tensor after a write, had appeared before that write,
    and the tensor is cured. The read and the cure may come in either order, in any backward.
 3. No mode sees what is done with an array. So a cure is refused if an observed reader came before
    the write and either holds an array of borrowed memory, or NumPy has seen the tensor's memory.
-4. A reader that appears outside any guard is not observed. A cure is refused if one came between
-   the making of the tensor and the write.
+4. A cure is refused if a reader appeared outside any guard, between the making of the tensor and
+   the write. A Function or a block of saved-tensor hooks is not observed there.
 
 For example, ``h.register_hook(lambda grad: grad * (h > 0))`` and then ``h += 1`` is refused by
 rule 2, while a hook that only stores its gradient is no obstacle.
 """
 
 import bisect
+import contextlib
 import functools
 import math
 import re
@@ -27,12 +29,13 @@ import torch
 from torch import Tensor
 
 from .. import _torch as internals
-from .._autograd import graph, read_times, readers
+from .._autograd import graph, read_times
 from .._autograd.tensors import storage_of, tensors_in, version_or_zero
 from .._saved.engine import Engine
 from .._torch import hooks
 from .cured import Cure, history_of
 
+_OBSERVED = "safe_ops_observed"
 _READ = (
     "A backward hook or a custom Function reads that tensor in backward, and would get the new "
     "values. Give it a clone(), or write out of place."
@@ -44,10 +47,6 @@ _ARRAY = (
 _OUTSIDE = (
     "A backward hook, a custom Function or a block of saved-tensor hooks came before that write, "
     "outside the guard, and may need the old values. Move it inside, or write out of place."
-)
-_PRE_HOOK = (
-    "The node that saved it has a pre-hook, which may have read the new values. Register the hook "
-    "on the tensor instead, or write out of place."
 )
 
 
@@ -94,7 +93,12 @@ def _is_borrowed_array(value: Any) -> bool:
 class Observed:
     """One reader. It lives as long as the graph or the tensor that holds it."""
 
-    def __init__(self, engine: Engine, kept: Iterable[Any] = ()) -> None:
+    def __init__(self, engine: Engine, kept: Iterable[Any] = (), saved: Any = None) -> None:
+        self._saved = [
+            (storage_of(t), internals.watch_version(t))
+            for t in saved or ()
+            if storage_of(t) and not t.is_inference()
+        ]
         engine.date_writes()
         self._engine, self.tick = engine, engine.now()
         self.next_node = internals.next_sequence_number()
@@ -106,7 +110,9 @@ class Observed:
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return function(*arguments)
-        mode = Reads(self._on_read)
+        # If what it has saved is unchanged as it starts, any later write is its own.
+        checked = {storage for storage, has_moved in self._saved if not has_moved()}
+        mode = Reads(lambda t: None if storage_of(t) in checked else self._on_read(t))
         try:
             hooks.FUNCTION_MODE.install(mode)
             return function(*arguments)
@@ -118,6 +124,7 @@ class Observed:
         def observed(*arguments: Any) -> Any:
             return self.run(hook, *arguments)
 
+        vars(observed)[_OBSERVED] = True
         return observed
 
     def _on_read(self, tensor: Tensor) -> None:
@@ -140,7 +147,7 @@ def _came_between(cure: Cure, tick: int, next_node: int, oldest: Callable[[], fl
     """Between the tensor's making, which for a leaf oldest() gives, and its last write."""
     if tick > cure.written_until:
         return False
-    if 0 < cure.saved_at < tick:
+    if not tick or 0 < cure.saved_at < tick:
         return True
     return next_node <= cure.saver and next_node > (
         oldest() if cure.producer < 0 else cure.producer
@@ -166,13 +173,17 @@ def check(engine: Engine, cure: Cure, memory: torch.UntypedStorage | None) -> No
         raise cure.make_error(_OUTSIDE)
 
 
-def follow_hooks_of(engine: Engine, node: Any, cure: Cure) -> None:
-    """Nothing hears of a hook on a node, so those of one that gets a cure are looked for."""
-    if readers.has_users_hook(node.register_prehook):
-        raise cure.make_error(_PRE_HOOK)
-    table = readers.hooks_on(node.register_hook)
-    for key, hook in table.items():
-        if type(hook) is not readers.OwnHook:
-            reader = Observed(engine)
-            reader.tick = 0
-            table[key] = readers.OwnHook(reader.run, hook)
+def observe_hooks(engines: list[Engine], table: dict[int, Any], undo: contextlib.ExitStack) -> None:
+    """Observe those of a node or a tensor that are not observed yet, until undo is closed."""
+
+    def restore(key: int, hook: Any) -> None:
+        if key in table:  # A hook may remove itself.
+            table[key] = hook
+
+    for key, hook in list(table.items()):
+        if type(hook) is graph.OwnHook or getattr(hook, _OBSERVED, False):
+            continue
+        for engine in engines:
+            (reader := Observed(engine)).tick = 0
+            table[key] = reader.wrap(table[key])
+        undo.callback(restore, key, hook)

@@ -14,14 +14,14 @@ from torch import Tensor
 from .. import _torch as internals
 from .._autograd.graph import engine_call
 from .._autograd.tensors import storage_of, tensors_in
-from .._saved import callers, engines, records, sites
+from .._saved import callers, engines, exemptions, records, sites
 from .._saved.blocks import FunctionT
 from .._saved.engine import Engine
 from .._saved.records import Record
 from .._torch import Hooks
 from .._torch.hooks import Hook
 from .._torch.probes import Trial
-from . import advice, errors, functions, needs, observation, recomputation
+from . import advice, errors, functions, needs, recomputation
 from .cured import Cure
 from .cures import ctx_attributes
 from .errors import InplaceError, StaleParameterWarning, place
@@ -84,7 +84,8 @@ def _is_worth_comparing(record: Record, copy: Tensor, is_parameter: bool, functi
 
 def _is_exempt(engine: Engine, record: Record, copy: Tensor) -> bool:
     """Whether this is a tensor that stock's own op writes after saving it, as batch norm does."""
-    is_exempt = record.is_exempt(lambda: recomputation.may_look_at_node(engine))
+    may_look = functools.partial(recomputation.may_look_at_node, engine)
+    is_exempt = exemptions.is_exempt(record, record.has_died(), may_look)
     if is_exempt is None and records.differs(record, copy, record.live()):
         raise _loss(record, "hidden")
     return bool(is_exempt)
@@ -175,8 +176,6 @@ class Protection(Policy):
         if would_stop:
             live = record.live() if record.storage else None
             self.check_readers(cure, None if live is None else live.untyped_storage())
-            if node:
-                observation.follow_hooks_of(self.engine, node, cure)
 
     def _report_stale(self, record: Record) -> None:
         if self.parameters == "allow":

@@ -14,6 +14,7 @@ No saved-tensor hook sees those tensors, so no copy can cure them. The rules are
    came later, and the tensor is not one of its inputs, of which it gets the copy.
 4. Where stock would have stopped at the cured tensor, the cure and the recomputation may also be
    in different backwards, in either order.
+5. A recomputation that draws other random numbers than its forward did is refused at once.
 
 For example, an optimizer steps between a checkpoint's forward and its backward. The layer after
 the checkpoint gets its old weight back, but the checkpoint would read its own weights as they are.
@@ -86,7 +87,9 @@ class _Backward:
             history.backwards[0].absorb(oldest)
 
     def absorb(self, earlier: "_Backward") -> None:
-        ticks, nodes, suspicions = zip(*self.recomputations, *earlier.recomputations, strict=True)
+        ticks, nodes, suspicions, _ = zip(
+            *self.recomputations, *earlier.recomputations, strict=True
+        )
         self.recomputations = {Recomputation(min(ticks), max(nodes), any(suspicions))}
         self.inputs &= earlier.inputs
 
@@ -112,6 +115,8 @@ def judge(engine: Engine, recomputation: Recomputation, stale: Any, number: int 
     """
     if stale and stale.is_certain:
         raise errors.stale_read(sites.site(stale.site), stale.shape, stale.is_parameter)
+    if recomputation.redrawn is not None:
+        raise errors.redrawn(sites.site(recomputation.redrawn))
     backward = _backward(engine, number)
     backward.recomputations.add(recomputation)
     if backward.parameter:
@@ -161,11 +166,11 @@ class ForeignBlock:
     ) -> tuple[Tensor, Callable[[], None]]:
         """The hook's tensor, and a function that judges any forward work that the hook did."""
         before = internals.next_sequence_number()
-        tensor, is_suspect, stale = self._engine.run_foreign_unpack(
-            lambda: callers.call_foreign_unpack(hook, packed), self._ended
+        tensor, is_suspect, stale, redrawn = self._engine.run_foreign_unpack(
+            lambda: callers.call_foreign_unpack(hook, packed), self._ended, self._next_node
         )
         if internals.next_sequence_number() == before:
             return tensor, lambda: None
         self.has_recomputed = True
-        recomputation = Recomputation(self._started, self._next_node, is_suspect)
+        recomputation = Recomputation(self._started, self._next_node, is_suspect, redrawn)
         return tensor, lambda: judge(self._engine, recomputation, stale, None)

@@ -13,6 +13,7 @@ Dynamo cannot trace any of that. It is given operators, which are opened up late
 runs the graph with real autograd nodes.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,12 +21,27 @@ import torch
 from torch import Tensor
 
 from .. import _torch as internals
-from .._autograd import producers, reader_hooks
-from .._autograd.readers import OwnHook, Watch
+from .._autograd import functions, producers, reader_hooks, readers
+from .._autograd.graph import OwnHook
+from .._autograd.readers import Watch
 from .._kernels.operators import operator
+from .._torch import hooks
 from .._torch import stock as original
 
 _library = torch.library.Library("safe_ops", "FRAGMENT")
+
+
+@internals.never_compiled
+def _on_new_context(ctx: Any, *_: Any) -> None:
+    """A trace does not show who holds a tensor, so a custom Function could have any of them."""
+    if internals.in_tracing_mode() and not functions.is_ours(ctx):
+        readers.note_block()
+
+
+@functools.cache
+def _install() -> None:
+    reader_hooks.install()
+    hooks.FUNCTION_CONTEXTS.install(_on_new_context)
 
 
 def _composite(function: Callable[[Tensor], None]) -> Any:
@@ -52,14 +68,14 @@ def _needing_last_values(saved: list[tuple[Tensor, Watch]], grads: Any) -> Any:
 
 @_composite
 def before_write_(input: Tensor) -> None:
-    reader_hooks.install()
+    _install()
     if torch.is_grad_enabled():
         producers.copy_for_producer(input)
 
 
 @_composite
 def after_op_(out: Tensor) -> None:
-    reader_hooks.install()
+    _install()
     node = internals.base_of(out).grad_fn if torch.is_grad_enabled() else None
     if node and (saved := producers.copy_in_graph(internals.inner_node(node))):
         node.register_prehook(OwnHook(_needing_last_values, saved))

@@ -31,7 +31,7 @@ def draw(input: Tensor, p: float, inplace: bool) -> tuple[Tensor, float, float]:
     watched = internals.in_dispatch_mode()
     extension = None if watched else backends.extension()
     if extension and draws_as_stock(extension):
-        extension.bernoulli(kept, 1 - p, torch.default_generator)
+        torch.ops.safe_ops.bernoulli_.default(kept, 1 - p, torch.default_generator)
     else:
         kept.bernoulli_(1 - p)
     scale = _scale(p, input.dtype)
@@ -55,7 +55,7 @@ def draws_as_stock(extension: Any) -> bool:
     """Where torch draws through MKL instead, the extension's numbers would differ."""
     flags = torch.empty(2, 1001, dtype=torch.bool, device="cpu")
     ours, stock = torch.Generator(), torch.Generator()
-    extension.bernoulli(flags[0], 0.3, ours)
+    torch.ops.safe_ops.bernoulli_.default(flags[0], 0.3, ours)
     flags[1].bernoulli_(0.3, generator=stock)
     return torch.equal(*flags) and torch.equal(ours.get_state(), stock.get_state())
 

@@ -75,7 +75,9 @@ class Features:
                 hook(kind, error, trace)
                 if not self._diagnoser and (STOCKS_WORDS in str(error) or kind_of(error)):
                     print(_HINT, file=sys.stderr)
-            elif not self._options.keep_going:  # It names the user's lines. The trace is torch's.
+            elif self._options.keep_going:  # The list of faults follows, and this one may be on it.
+                traceback.print_exception(type(fault), fault, trace, chain=False)
+            else:  # It names the user's lines. The trace is torch's.
                 traceback.print_exception(type(fault), fault, None, chain=False)
 
         return show

@@ -15,6 +15,7 @@ from .records import Culprit, Record
 
 ENGINE = "safe_ops_engine"  # On the ctx of a Function that ran under a guard: that guard's engine.
 BEGAN = "safe_ops_began"  # And the tick at which it began.
+DREW = "safe_ops_drew"  # This is set if its forward drew random numbers.
 
 
 class Recomputation(NamedTuple):
@@ -25,6 +26,7 @@ class Recomputation(NamedTuple):
     # Whether it may have read what an op has written since. If not, only a write that no schema
     # declared can have reached it.
     is_suspect: bool
+    redrawn: int | None = None  # The site at which it drew other random numbers, if it did.
 
 
 # Given a recomputation, the stale tensor that it was seen to read or None, and the number of its
@@ -48,6 +50,7 @@ class WriteLog(Protocol):
 
 class Engine(Protocol):
     run_node: Any  # Runs a tensor's node as autograd would, if a probe of this engine needs that.
+    misses_extensions: bool  # Whether a C++ extension's write may go unheard, with no copy made.
     override_split: Any  # Puts a C++ kernel on a splitting op, or is None.
 
     def __hash__(self) -> int: ...
@@ -77,9 +80,12 @@ class Engine(Protocol):
         """Make sure that each write so far counts as earlier than the next tick."""
 
     def run_foreign_unpack(
-        self, unpack: Callable[[], Tensor], since: int
-    ) -> tuple[Tensor, bool, Any]:
-        """Its tensor, whether it may have read a write from after that tick, and which if known."""
+        self, unpack: Callable[[], Tensor], since: int, first_node: int
+    ) -> tuple[Tensor, bool, Any, int | None]:
+        """Its tensor, whether it may have read a write from after that tick, and which if known.
+
+        The last is as in ``Recomputation``.
+        """
 
     def note_copy_used(self, record: Record, function: Any) -> None:
         """Backward is getting a record's copy. function is the Function that asked, if any."""
@@ -89,6 +95,15 @@ class Engine(Protocol):
 
     def follow_first_write(self, tensor: Tensor, copies: Any) -> Callable[[], int | None]:
         """The same for a tensor that need not be saved, as a function to call later."""
+
+    def has_records(self) -> bool:
+        """Whether any graph that a guard has covered may still be alive."""
+
+    def count_draws(self) -> int:
+        """A number that changes whenever an op on this thread draws random numbers."""
+
+    def follow_recomputation(self, ctx: Any, copies: Any) -> object:
+        """While the result lives, the backward of every Function is watched for a recomputation."""
 
     def count_overwrites(self) -> int | None:
         """How many writes have reached any record so far, if the engine can tell."""

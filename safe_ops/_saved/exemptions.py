@@ -1,6 +1,7 @@
-"""The saved tensors that stock's own ops write to, among those that were copied when saved.
+"""The saved tensors that stock's own ops write to.
 
-The native engine has the same table by op and argument, in csrc/torch_assumptions.h.
+The native engine knows the forward ops among these by op and argument: see
+csrc/torch_assumptions.h.
 """
 
 from collections.abc import Callable
@@ -19,6 +20,11 @@ _SLOTS = {
     "BatchNormWithUpdateBackward0": _STATISTICS,
     "CudnnBatchNormBackward0": _STATISTICS,
     "MiopenBatchNormBackward0": _STATISTICS,
+    # A backward with create_graph=True saves them again.
+    "NativeBatchNormBackwardBackward0": _STATISTICS,
+    "CudnnBatchNormBackwardBackward0": _STATISTICS,
+    "MiopenBatchNormBackwardBackward0": _STATISTICS,
+    "BatchNormBackwardBackward0": _STATISTICS,
     "RreluWithNoiseBackward0": ("noise",),
     "RreluWithNoiseBackward1": ("noise",),
 }

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch as internals
-from .._autograd.readers import OwnHook
+from .._autograd.graph import OwnHook
 from .._autograd.tensors import storage_of
 from .._torch import hooks
 from . import stack

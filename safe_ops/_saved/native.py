@@ -16,7 +16,7 @@ from .._torch import Hooks, hooks
 from .._torch.names import is_older_than
 from . import sites
 from .cheap_ops import LIMITS, replay_of
-from .engine import BEGAN, ENGINE, Judge, Recomputation
+from .engine import BEGAN, DREW, ENGINE, Judge, Recomputation
 from .records import Culprit, Record
 from .snapshots import Snapshot
 
@@ -57,10 +57,13 @@ class Recorder:
 
 
 class NativeEngine:
+    misses_extensions = not hooks.HAS_STORAGE_CALLBACK
+
     def __init__(self, extension: Any) -> None:
         self._extension, self.recorder = extension, Recorder(extension)
         self.library = extension.__file__
         self.run_node, self.override_split = extension.run_node, extension.override_split
+        self.has_records, self.count_draws = extension.has_records, extension.count_draws
         self.now, self.fast_hooks = extension.now, extension.fast_hooks
         self.new_copy_log, self.count_overwrites = (
             extension.new_copy_log,
@@ -95,12 +98,18 @@ class NativeEngine:
 
     def hooks_for_guards(self, judge: Judge) -> list[hooks.Hook]:
         @internals.never_compiled
-        def judge_function(ctx: Any, backward: int, tick: int, next_node: int, stale: Any) -> None:
+        def judge_function(
+            ctx: Any, backward: int, tick: int, next_node: int, stale: Any, redrawn: int | None
+        ) -> None:
             # The observer hears every Function in the process. One that ran under no guard is as
             # in stock, unless this backward also uses a cure. The plain engine follows its own.
             engine, tick = vars(ctx).get(ENGINE), tick or vars(ctx).get(BEGAN, 0)
             if engine is None or engine is self:
-                judge(Recomputation(tick, next_node, stale is not None), engine and stale, backward)
+                redrawn = (
+                    redrawn if vars(ctx).get(DREW) else None
+                )  # Or the noise is backward's own.
+                found = Recomputation(tick, next_node, stale is not None, redrawn)
+                judge(found, engine and stale, backward)
 
         self._extension.set_judge(judge_function)
         return self._install(hooks.REBINDING, hooks.OP_OBSERVER, hooks.BACKWARD_OBSERVER)
@@ -130,14 +139,14 @@ class NativeEngine:
         """Every write is dated as it happens."""
 
     def run_foreign_unpack(
-        self, unpack: Callable[[], Tensor], since: int
-    ) -> tuple[Tensor, bool, Any]:
+        self, unpack: Callable[[], Tensor], since: int, first_node: int
+    ) -> tuple[Tensor, bool, Any, int | None]:
         try:
-            self._extension.begin_unpacking(since)
+            self._extension.begin_unpacking(since, first_node)
             tensor = unpack()
         finally:
-            stale = self._extension.end_unpacking()
-        return tensor, stale is not None, stale
+            stale, redrawn = self._extension.end_unpacking()
+        return tensor, stale is not None, stale, redrawn
 
     def note_copy_used(self, record: Record, function: Any) -> None:
         """The observer of backward nodes follows Functions by itself."""
@@ -150,6 +159,10 @@ class NativeEngine:
         return functools.partial(
             self.first_node_after_write, self._extension.track_writes(tensor, copies)
         )
+
+    def follow_recomputation(self, ctx: Any, copies: Any) -> object:
+        with internals.without_torch_function(), internals.outside_dispatch_modes():
+            return self._extension.track_writes(torch.empty(1, device="cpu"), copies)
 
     def new_write_log(self) -> _WriteLog:
         return _WriteLog(self._extension)

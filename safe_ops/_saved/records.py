@@ -1,6 +1,5 @@
 """What a guard keeps for one saved tensor, and how its values are compared and restored."""
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -44,8 +43,8 @@ class Record(Protocol):
     def was_rebound(self) -> bool:
         """Whether ``.data = ...`` has moved the tensor, and no culprit tells of that."""
 
-    def is_exempt(self, may_look: Callable[[], bool]) -> bool | None:
-        """Whether the running node has overwritten it on purpose: see exemptions.py."""
+    def has_died(self) -> bool:
+        """Whether the tensor is known to have gone, as one does that an op made for itself."""
 
     def count_copy(self, totals: dict[int, tuple[int, int]]) -> None:
         """Add its copy, once, to a count and a size by site, unless the engine's log has it."""
@@ -66,6 +65,11 @@ def _bits(tensor: Tensor) -> Tensor:
         tensor = torch.view_as_real(tensor.resolve_conj())
     integer = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     return tensor.resolve_neg().view(integer[tensor.element_size()])
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    with internals.outside_dispatch_modes(tensor):
+        return _bits(unexpanded(tensor.detach(), tensor.stride())).sum()
 
 
 def can_compare(values: Tensor) -> bool:

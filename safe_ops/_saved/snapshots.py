@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _torch as internals
 from .._autograd import graph
 from .._autograd.tensors import storage_of
-from . import exemptions, sites
+from . import sites
 from .records import Culprit, unexpanded
 
 # With no tracker of writes, the producer is read from grad_fn, which is safe only so often between
@@ -67,8 +67,8 @@ class Snapshot:
             totals[self.saved_site] = count + 1, size + (self._copy.nbytes if self.storage else 0)
             self._is_counted = True
 
-    def is_exempt(self, may_look: Callable[[], bool]) -> bool | None:
-        return exemptions.is_exempt(self, self.base() is None, may_look)
+    def has_died(self) -> bool:
+        return self.base() is None
 
     def loss(self) -> None:
         """Its copy is never lost."""

@@ -7,6 +7,7 @@ value or a gradient.
 import contextlib
 import functools
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -188,6 +189,25 @@ def storage_id(tensor: Tensor) -> int:
     """The identity of a storage. Unlike data_ptr(), this hands out no pointer."""
     storage = tensor.untyped_storage()
     return getattr(storage, "_cdata", id(storage))  # A storage keeps its Python object for life.
+
+
+def hook_tables_of(leaf: Tensor) -> list[dict[int, Any]]:
+    """Where they cannot be read, it seems to have a hook."""
+    names = "_backward_hooks", "_post_accumulate_grad_hooks"
+    return [getattr(leaf, name, {0: print}) or {} for name in names]
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors, here or in C++, use this storage. If that is not known, very many."""
+    try:
+        return torch._C._storage_Use_Count(storage._cdata) - 1
+    except AttributeError:
+        return sys.maxsize
+
+
+def address_of(tensor: Tensor) -> int:
+    """Of its storage. Unlike data_ptr(), this does not ask to write."""
+    return getattr(torch._C, "_data_address", Tensor.data_ptr)(tensor)
 
 
 def is_restricted_view(tensor: Tensor) -> bool:

@@ -54,7 +54,7 @@ def refusal(feature: str, failures: str) -> RuntimeError:
     )
 
 
-def _wrap_method(cls: type, name: str, around: Callable[..., Any]) -> None:
+def _wrap_method(cls: Any, name: str, around: Callable[..., Any]) -> None:
     """around is given the method that it replaces, and then that method's arguments."""
     method = getattr(cls, name)
 
@@ -120,6 +120,12 @@ def _follow_tensor_hooks(register: Callable[..., Any]) -> None:
         _wrap_method(Tensor, name, register)
 
 
+def _follow_backwards(around: Callable[..., Any]) -> None:
+    """With no such function, an op refuses the backward of a tensor that is overwritten."""
+    if hasattr(torch.autograd, "_engine_run_backward"):
+        _wrap_method(torch.autograd, "_engine_run_backward", around)
+
+
 @functools.cache
 def _wrap_backward_hooks(inputs: Callable[..., Any], outputs: Callable[..., Any]) -> None:
     _wrap_method(BackwardHook, "setup_input_hook", inputs)
@@ -183,21 +189,13 @@ TENSOR_HOOKS = Hook(
     _follow_tensor_hooks,
     probes.tensor_hook_is_observed,
 )
-FUNCTION_CONTEXTS = Hook(
-    "`__init__` of a custom Function's `ctx`",
-    "`apply` is often bound at import, but every call makes a ctx.",
+BACKWARD_CALLS = Hook(
+    "the function through which `backward()` and `grad()` start the engine",
+    "Only then is it known who holds an overwritten tensor, and which hooks will run.",
     "on the first use of an op or a guard",
     True,
-    private.on_new_context,
-    probes.ctx_attribute_is_cured,
-)
-FUNCTION_METHODS = Hook(
-    "`forward` and `setup_context` of custom Functions",
-    "We must see what a Function's ctx keeps, and a guard must see its outputs.",
-    "when each first runs after that",
-    True,
-    _set_or_delete,
-    probes.ctx_attribute_is_cured,
+    _follow_backwards,
+    probes.backward_is_followed,
 )
 PATCHED_OPS = Hook(
     "the autograd kernels of the ops that `patch()` names, and of `fuse()`'s activations",
@@ -241,6 +239,22 @@ SAVED_TENSORS_PROPERTY = Hook(
     True,
     _wrap_saved_tensors,
     probes.saved_parameter_is_itself,
+)
+FUNCTION_CONTEXTS = Hook(
+    "`__init__` of a custom Function's `ctx`",
+    "`apply` is often bound at import, but every call makes a ctx.",
+    "when a guard first starts, or one of our ops is first compiled",
+    True,
+    private.on_new_context,
+    probes.ctx_attribute_is_cured,
+)
+FUNCTION_METHODS = Hook(
+    "`forward` and `setup_context` of custom Functions",
+    "A guard must see a Function's inputs, its outputs and what its ctx keeps.",
+    "when each first runs after that",
+    True,
+    _set_or_delete,
+    probes.ctx_attribute_is_cured,
 )
 SPLIT_OPS = Hook(
     "the autograd kernels of `split` and `unbind`",

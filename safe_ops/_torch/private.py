@@ -90,19 +90,9 @@ def values_of(tensor: Tensor) -> Tensor:
     return tensor.detach().values() if "sparse" in str(tensor.layout) else tensor
 
 
-def tensors_on(storage: torch.UntypedStorage) -> int:
-    """How many tensors, here or in C++, use this storage."""
-    return torch._C._storage_Use_Count(storage._cdata) - 1
-
-
 def holders_of(tensor: Tensor) -> int:
     """How many references C++ has to a tensor. Python's object is one."""
     return tensor._use_count()  # type: ignore[attr-defined]
-
-
-def address_of(tensor: Tensor) -> int:
-    """Of its storage. Unlike data_ptr(), this does not ask to write."""
-    return torch._C._data_address(tensor)  # type: ignore[attr-defined]
 
 
 def pointer_methods() -> list[Any]:
@@ -142,7 +132,8 @@ def keeping_version(tensor: Tensor) -> AbstractContextManager[None]:
 
 
 def is_in_training(node: Any) -> bool:
-    return getattr(node, "_saved_training", True)
+    names = "_saved_training", "_saved_train", "_saved_update"  # Each op has a word of its own.
+    return all(getattr(node, name, True) for name in names)
 
 
 def node_type(name: str) -> type:
@@ -190,7 +181,14 @@ def backward_arguments(call: types.FrameType) -> tuple[list[Node], list[Tensor]]
 
 def on_new_context(callback: Callable[[Any], None]) -> None:
     """Have every Function call this with its ctx just before forward, however it was reached."""
-    torch.autograd.function.BackwardCFunction.__init__ = callback  # type: ignore
+    cls: Any = torch.autograd.function.BackwardCFunction
+    earlier = vars(cls).get("__init__")
+
+    def both(ctx: Any, *_: Any) -> None:
+        earlier(ctx)  # type: ignore[misc]
+        callback(ctx)
+
+    cls.__init__ = never_compiled(both) if earlier else callback
 
 
 def backward_entries(ctx: Any) -> list[str]:

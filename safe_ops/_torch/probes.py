@@ -6,6 +6,7 @@ threads, after which the process could no longer fork its workers.
 
 import ctypes
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
 
 from . import private
+from .core import address_of
 from .stock import rectify
 
 
@@ -57,7 +59,7 @@ def _slope_after(trial: Trial, write: Callable[[Tensor], object]) -> list[float]
 
 def _zero_unseen(tensor: Tensor) -> None:
     """Zero one element, and ask the storage for nothing, as CUDA's optimizers do not."""
-    ctypes.memset(private.address_of(tensor), 0, tensor.itemsize)
+    ctypes.memset(address_of(tensor), 0, tensor.itemsize)
 
 
 def _zero_through_a_pointer(tensor: Tensor) -> None:
@@ -151,6 +153,16 @@ def tensor_hook_is_observed(trial: Trial) -> bool:
     with trial.block():
         handle = leaf.register_hook(print)
     return handle.hooks_dict_ref()[handle.id] is not print
+
+
+def backward_is_followed(trial: Trial) -> bool:
+    """Running this one would start the engine, so it only looks at what both callers would call."""
+    name = "_engine_run_backward"
+    callers: list[Any] = [torch.autograd.backward, torch.autograd.grad]
+    return all(
+        name in caller.__code__.co_names and hasattr(caller.__globals__[name], "__wrapped__")
+        for caller in map(inspect.unwrap, callers)
+    )
 
 
 class _Keep(_Scale):

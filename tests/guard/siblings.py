@@ -811,3 +811,155 @@ def pair_of_states(net, x, cure):
         state = net(state[0] + state[1]), net[0](state[1])  # culprit
         sum(state).sum().backward()
         state = tuple(t.detach() for t in state) if cure else state
+
+
+@case("carried_graph", FREED, "bank.clear()")
+def bank_that_grows(net, x, cure):
+    bank = []
+    for batch in x:
+        if cure:
+            bank.clear()
+        bank.append(net[0](batch).tanh())  # culprit
+        net[2](torch.stack(bank)).square().sum().backward()
+
+
+@case("carried_graph", FREED, "use_reentrant=False", "as an argument", misfits=["detach"])
+def two_checkpoints_close_over_features(net, x, cure):
+    features, h = net[0](x).tanh(), x.requires_grad_()
+    given = [features] * (cure == "as an argument")
+
+    def block(t, f=features):
+        return net[2](t) * f
+
+    for _ in range(2):
+        h = checkpoint(block, h, *given, use_reentrant=cure != "use_reentrant=False")  # culprit
+    h.square().sum().backward()
+
+
+@case("carried_graph", FREED, "use_reentrant=False", misfits=["retain_graph"])
+def checkpoint_closes_over_what_the_loss_reads(net, x, cure):
+    features, reentrant = net[0](x.requires_grad_()).tanh(), not cure
+    h = checkpoint(lambda t: net[2](t) * features, x, use_reentrant=reentrant)  # culprit
+    (h * features).sum().backward()
+
+
+@case("recomputation", None, "preserve_rng_state=False")
+def dropout_is_drawn_again(net, x, cure):
+    def block(t):
+        return net[2](F.dropout(net[0](t)))  # culprit
+
+    checkpoint(block, x, use_reentrant=False, preserve_rng_state=bool(cure)).sum().backward()
+
+
+@case("recomputation", None, "pass the noise as an argument")
+def own_generator_is_drawn_again(net, x, cure):
+    generator = torch.Generator().manual_seed(1)
+
+    def draw():
+        return torch.randn(3, 4, dtype=x.dtype, generator=generator)  # culprit
+
+    def block(t, noise):
+        return net[2](net[0](t) * (draw() if noise is None else noise))
+
+    checkpoint(block, x, draw() if cure else None, use_reentrant=False).sum().backward()
+
+
+@case("recomputation", None, "use_reentrant=False", "return that tensor")
+def keys_leave_through_a_dict(net, x, cure):
+    shared = {}
+
+    def block(t):
+        shared["keys"] = net[0](t)  # culprit
+        return t.sin(), shared["keys"]
+
+    def run(t):
+        return block(t)[: 1 + (cure == "return that tensor")]
+
+    h, *keys = checkpoint(run, x.requires_grad_(), use_reentrant=cure != "use_reentrant=False")
+    (net[2](h) * (keys[0] if keys else shared["keys"])).sum().backward()
+
+
+@case("recomputation", None, "use_reentrant=False")
+def loss_leaves_through_an_attribute(net, x, cure):
+    def block(t):
+        h = net[0](t)
+        net.balance = h.square().mean()  # culprit
+        return h
+
+    h = checkpoint(block, x.requires_grad_(), use_reentrant=not cure)
+    (net[2](h).sum() + 0.1 * net.balance).backward()
+
+
+def weight_is_released(net, x, cure, release):
+    norm = nn.LayerNorm(4).double().requires_grad_(False)
+    whole = norm.weight.data
+    norm.register_forward_pre_hook(lambda *_: setattr(norm.weight, "data", whole))
+    if not cure:
+        norm.register_forward_hook(release)
+    checkpoint(nn.Sequential(net[0], norm, net[2]), x, use_reentrant=False).sin().sum().backward()
+
+
+@case("recomputation", "Recomputed values for the following", "Leave its .data alone")
+def weight_is_emptied(net, x, cure):
+    def release(layer, *_):
+        layer.weight.data = layer.weight.new_empty(0)  # culprit
+
+    weight_is_released(net, x, cure, release)
+
+
+@case("recomputation", "Recomputed values for the following", "Leave its .data alone")
+def weight_is_sharded(net, x, cure):
+    def release(layer, *_):
+        layer.weight.data = layer.weight.data[:2].clone()  # culprit
+
+    weight_is_released(net, x, cure, release)
+
+
+@case("inference_tensor", "Inference tensors cannot be saved", "nn.Parameter(", "torch.no_grad()")
+def weight_resized_in_inference_mode(net, x, cure):
+    with torch.no_grad() if cure == "torch.no_grad()" else torch.inference_mode():
+        net[2].weight = nn.Parameter(net[2].weight * 2)  # culprit
+    if cure == "nn.Parameter(":
+        net[2].weight = nn.Parameter(net[2].weight.clone())
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    net(x).sum().backward()
+    optimizer.step()
+
+
+@case("inference_tensor", "Inference tensors cannot be saved", "torch.no_grad()")
+def layer_replaced_in_inference_mode(net, x, cure):
+    with torch.no_grad() if cure else torch.inference_mode():
+        net[2].weight = nn.Parameter(torch.eye(4, dtype=x.dtype))  # culprit
+    net(x).sum().backward()
+
+
+@case("leaf", "a leaf Variable that requires grad", "clone()", misfits=["the weight"])
+def embeddings_are_a_leaf(net, x, cure):
+    tokens = x.requires_grad_().clone() if cure else x.requires_grad_()
+    tokens[0] = net(x[1])  # culprit
+    tokens.square().sum().backward()
+
+
+class Thrifty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, scores, write):
+        ctx.save_for_backward(write(scores))
+        return scores.sum()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0], None
+
+
+@case("undeclared_write", None, "Give it a clone()")
+def input_is_read_after_a_function_wrote_it(net, x, cure):
+    scores = net(x)
+    loss = Thrifty.apply(scores.clone() if cure else scores, lambda t: t.exp_())  # culprit
+    (loss + scores.square().sum()).backward()
+
+
+@case("shared_input", None, "Give it a clone()")
+def input_is_read_before_a_function_wrote_it(net, x, cure):
+    penalty = (scores := net(x)).square().sum()
+    loss = Thrifty.apply(scores.clone() if cure else scores, lambda t: t.exp_())  # culprit
+    (loss + penalty).backward()

@@ -118,7 +118,7 @@ def test_search_keeps_no_callers_tensor_alive(extension, no_collector):
         assert step()() is None
 
 
-def test_correct_loop_soon_stops_searching_a_large_dataset(extension, monkeypatch):
+def test_correct_loop_searches_no_variables(extension, monkeypatch):
     dataset = [types.SimpleNamespace(rows=[[n] for n in range(9)]) for _ in range(1000)]
     generator, critic, looks, parts = nn.Linear(2, 2), nn.Linear(2, 1), [], variables._parts
 
@@ -133,7 +133,8 @@ def test_correct_loop_soon_stops_searching_a_large_dataset(extension, monkeypatc
             fake = generator(torch.ones(2))
             critic(fake.detach()).backward()
             critic(fake).backward()
-    assert 0 < max(looks[3:]) <= 2 * variables.NEAR
+    assert looks == [0] * 6
+    assert variables.variable_of(object()) is None and looks[-1]  # A search would be counted.
 
 
 def test_layer_that_was_pruned_before_the_block(extension):

@@ -29,6 +29,9 @@ def test_protect_cures_every_program_that_recomputes_nothing(extension):
     for seed in range(1000, 1200):
         program, guard = generate(seed, without=RECOMPUTED), programs.GUARDS["protect"]()
         outcomes.append(programs.outcome(program, guard, programs.oracle(program)))
+        # A custom Function could hold the array whose memory this step overwrites.
+        if {("scribble", 0), ("state", 6)} <= {step[:2] for step in program}:
+            assert outcomes.pop() != "wrong"
     # What could be the noise of an in-place RReLU is refused where that cannot be told.
     refusals = 0 if extension or SHOWS_INNER_NODE else 2
     assert "wrong" not in outcomes and outcomes.count("refused") <= refusals

@@ -127,7 +127,7 @@ def test_read_is_forgotten_with_the_last_watch(extension, no_collector):
         held = [safe_ops.relu(start())]
         storage, out = storage_of(held[0]), (held[0] + 0).sum()
         out.register_hook(lambda grad: grad * held.pop().sum())
-        out.backward()
+        out.backward(retain_graph=True)
     assert not held and read_times.of(storage)
     del out
     assert not read_times.of(storage)

@@ -68,7 +68,7 @@ def test_refusal_beside_new_hooks_outside_any_guard():
     with protect(), ThreadPoolExecutor(1) as unguarded:
         unguarded.submit(hooks, 20_000).result()  # More than a guard remembers.
         y = leaf().exp()
-        unguarded.submit(y.register_hook, lambda grad: grad * y).result()
+        unguarded.submit(y.register_hook, torch.clone).result()
         loss = y.mul_(2).sum()
         with (
             pytest.raises(RuntimeError, match="outside the guard"),

@@ -178,8 +178,8 @@ def test_spares_any_producer_that_saved_the_tensor(backend, name, guard):
     x, producer = torch.randn(1, 2, 8, 8, requires_grad=True), OTHER_PRODUCERS[name]
     wanted = torch.autograd.grad(torch.nn.functional.hardtanh(producer(x), 0.1, 0.5).sum(), x)
     with guard():
-        out = safe_ops.hardtanh(producer(x), 0.1, 0.5, inplace=True)
-        torch.testing.assert_close(torch.autograd.grad(out.sum(), x), wanted)
+        loss = safe_ops.hardtanh(producer(x), 0.1, 0.5, inplace=True).sum()
+        torch.testing.assert_close(torch.autograd.grad(loss, x), wanted)
 
 
 @pytest.mark.parametrize("name", OTHER_PRODUCERS)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import safe_ops
 
 from ..harness import STOCK_ERROR, assert_same
-from ..readers import READERS, Square, offloaded
+from ..readers import QUIET_READERS, READERS, Square, offloaded
 
 STOCK = contextlib.nullcontext
 
@@ -71,13 +71,15 @@ def refused():
     return pytest.raises(RuntimeError, match=STOCK_ERROR)
 
 
-@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("reader", READERS | QUIET_READERS)
 def test_write_to_an_output_that_misleads_a_reader_is_refused(extension, reader):
-    for activation, context in ACTIVATIONS.values():
+    read = (READERS | QUIET_READERS)[reader]
+    for name, (activation, context) in ACTIVATIONS.items():
         with context():
-            gradient(activation, READERS[reader], writes=False)
+            if name != "producer":  # That op has itself overwritten what tanh saved.
+                gradient(activation, read, writes=False)
             with refused():
-                gradient(activation, READERS[reader], writes=True)
+                gradient(activation, read, writes=True)
 
 
 @pytest.mark.parametrize("reader", READERS)
@@ -154,7 +156,7 @@ def test_reader_that_is_the_loss_and_a_block_that_is_still_open(extension):
     with save_on_cpu():
         loss = F.mse_loss(h, torch.zeros(3))
         h += 1
-        with pytest.raises(RuntimeError, match=r"save_on_cpu.*out of place.*protect\(\)"):
+        with pytest.raises(RuntimeError, match=r"saved-tensor hooks.*out of place.*protect\(\)"):
             loss.backward()
 
 
@@ -184,14 +186,41 @@ class Saves(torch.autograd.Function):
 
 @pytest.mark.parametrize("reader", READERS)
 @pytest.mark.parametrize("between", [Saves.apply, lambda h: Square.apply(h, "nest"), torch.sin])
-def test_readers_before_the_op_or_after_the_write_are_no_obstacle(extension, reader, between):
+def test_readers_of_other_tensors_are_no_obstacle(extension, reader, between):
     def run(relu, add):
+        def block(x):
+            h = relu(x)
+            return add(h, between(h * 2)) + 0
+
         x = start()
-        h = relu(READERS[reader](x * 1) + 0)
-        READERS[reader](add(h, between(h * 2))).sum().backward()
+        first = "hook" if reader == "outside_the_ctx" else reader  # That one keeps one tensor.
+        READERS[reader](block(READERS[first](x * 1) + 0)).sum().backward()
         return x.grad
 
     assert_same(run(safe_ops.relu, torch.Tensor.add_), run(F.relu, torch.add))
+
+
+def test_tensor_that_python_holds_is_cured_where_backward_runs_no_python(extension):
+    x = start()
+    h = safe_ops.relu(x)
+    h += x
+    h.square().sum().backward()
+    assert_same(x.grad, 2 * h.detach() * (1 + (x > 0)))
+
+
+def test_hooks_of_a_logger_are_no_obstacle(extension):
+    def run(add):
+        torch.manual_seed(0)
+        first, last, norms = nn.Linear(4, 4), nn.Linear(4, 4), []
+        for parameter in (*first.parameters(), *last.parameters()):
+            parameter.register_hook(lambda grad: norms.append(grad.norm()))
+            parameter.register_post_accumulate_grad_hook(lambda p: norms.append(p.grad.sum()))
+        last(add(F.relu(first(x := start())), x)).sum().backward()
+        return torch.stack(norms)
+
+    wanted = run(torch.add)
+    with safe_ops.patch():
+        assert_same(run(torch.Tensor.add_), wanted)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

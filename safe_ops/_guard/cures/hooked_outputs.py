@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ... import _torch as internals
 from ..._autograd import graph
-from ..._autograd.readers import OwnHook
+from ..._autograd.graph import OwnHook
 from ..._autograd.tensors import storage_of, strided_copy, tensors_in
 from ..._saved import sites
 from .. import errors

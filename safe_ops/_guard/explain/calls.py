@@ -21,6 +21,7 @@ from . import history, node_lines, writers
 from .history import BACKWARDS
 
 _ACCESSORS = "__get__", "__set__"
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class Event(NamedTuple):
@@ -64,6 +65,7 @@ class Call(NamedTuple):
     written: list[Tensor]
     result: Any
     options: dict[str, Any]
+    has_drawn: bool  # Random numbers. This is known only inside a checkpoint.
 
 
 class Observer(Protocol):
@@ -71,6 +73,11 @@ class Observer(Protocol):
 
     def on_result(self, call: Call) -> None:
         """A call has returned."""
+
+    def on_rebinding(self) -> None:
+        """A tensor's ``.data`` is being assigned."""
+
+    def count_draws(self) -> int: ...
 
     def on_interruption(self, call: Call) -> None:
         """An exception has ended a call, as it does the last of a checkpoint's recomputation."""
@@ -88,7 +95,11 @@ class Calls(internals.PassiveMode):
         self._observer = observer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_dynamo_compiling() or getattr(func, "__name__", "") in _ACCESSORS:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs or {})
+        if getattr(func, "__name__", "") in _ACCESSORS:
+            if func == _SET_DATA:
+                self._observer.on_rebinding()
             return func(*args, **kwargs or {})
         return self._follow(func, args, kwargs or {})
 
@@ -97,7 +108,8 @@ class Calls(internals.PassiveMode):
         if internals.in_tracing_mode() or internals.is_transforming():
             return func(*args, **kwargs)
         observer, inputs = self._observer, list(tensors_in((*args, *kwargs.values())))
-        began, result, has_failed = observer.engine.now(), None, False
+        began, result = observer.engine.now(), None
+        draws = observer.count_draws()
         with internals.without_torch_function():
             versions, made = list(map(version_or_zero, inputs)), history.note_inputs(inputs, began)
             if func is Tensor.register_hook and len(args) == 2:
@@ -114,13 +126,14 @@ class Calls(internals.PassiveMode):
                     func is Tensor.__setitem__ or tensor.numel() < internals.base_of(tensor).numel()
                 )
                 writes.set(tensor, Event(sites.here(), began, is_partial))
-            return Call(func, (*args, *kwargs.values()), inputs, written, result, kwargs)
+            arguments, has_drawn = (*args, *kwargs.values()), draws != observer.count_draws()
+            has_drawn |= any(isinstance(value, torch.Generator) for value in arguments)
+            return Call(func, arguments, inputs, written, result, kwargs, has_drawn)
 
         outer, writers.running.func = getattr(writers.running, "func", None), func
         try:
             result = func(*args, **kwargs)
         except Exception as error:
-            has_failed = True
             with internals.without_torch_function():
                 observer.on_interruption(ended())
                 is_stocks = isinstance(error, RuntimeError)
@@ -131,7 +144,7 @@ class Calls(internals.PassiveMode):
         finally:
             writers.running.func = outer
             if func in BACKWARDS and internals.running_backward() < 0:
-                history.note_backward(func, kwargs, began, result, has_failed)
+                history.note_backward(func, kwargs, began, result)
         with internals.without_torch_function():
             node_lines.note(observer.engine.now)
             call = ended()

@@ -40,7 +40,7 @@ def find(
     if boundary is None:
         return None
     # A stale weight that a new forward has read may be the only one that it has.
-    stale = {number for number, use in history.uses.copy().items() if use.cure}
+    stale = {number for number, use in history.uses(entries).items() if use.cure}
     for node in walk(roots, set()) if stale else ():
         if internals.sequence_number(node) in stale and any(map(is_at_fault, walk([node], set()))):
             return node
@@ -72,7 +72,7 @@ def over_a_step(storage: int, boundary: int | None, entries: Sequence[Entry] = (
 def account(node: Any, entries: Sequence[Entry], is_retained: bool) -> tuple[int, list[str], str]:
     """The site that made a carried tensor, the facts about it, and its cure."""
     number = internals.sequence_number(node)
-    use = history.uses.get(number, history.Use(number))
+    use = history.uses(entries).get(number, history.Use(number))
     made = node_lines.site_of(node_lines.entry_of(entries, use.node))
     name = use.variable
     where = f", as in {name.detaching()}" if name else ""
@@ -86,5 +86,7 @@ def account(node: Any, entries: Sequence[Entry], is_retained: bool) -> tuple[int
         )
         where += f", {reading} at {place(sites.site(use.site))}"
     cure = advice.CARRIED.format(tensor=f"`{name}`" if name else "That tensor", where=where)
+    if name and name.may_grow:
+        cure = advice.joined(advice.GROWING.format(items=(use.in_the_loop or name).parent), cure)
     facts = quote("Carried over from an earlier step by the tensor made at", made)
     return made, facts, advice.joined(use.cure or cure, is_retained and advice.DROP_RETAIN_GRAPH)

@@ -14,8 +14,9 @@ from ..._autograd.tensors import storage_of, tensors_in
 from ..._saved import sites
 from ..._saved.records import can_compare
 from .. import advice
-from ..errors import MISSED, InplaceError, quote
-from . import calls, stock_errors
+from ..errors import MISSED, OTHER_NOISE, InplaceError, quote
+from . import calls, leaks, stock_errors
+from .names import Callers
 
 _MOST_STEPS = 20_000
 _MOST_ROUNDING = 3e-2
@@ -23,7 +24,6 @@ _SILENT = (
     "state has been rebound, or modified by an inplace operation. Backward recomputes a "
     "checkpoint, and it has read the new values."
 )
-_UNDRAWN = "backward recomputes a checkpoint, and gets other noise than the forward had."
 _UNFILLED = (
     torch.empty,
     torch.empty_like,
@@ -62,6 +62,8 @@ class Step:
     written: Write  # To state that it comes from.
     inputs: Tensor  # Their digests, where the two runs may round differently.
     constants: list[Any]
+    has_drawn: bool
+    callers: Callers | None  # In a second run.
 
 
 def _digest(tensor: Tensor) -> Tensor:
@@ -126,6 +128,8 @@ class CheckpointRun:
         self.caches_casts = torch.is_autocast_cache_enabled() and any(
             map(torch.is_autocast_enabled, ("cpu", "cuda"))
         )
+        self.outputs = leaks.Outputs()
+        self.rebound = -1  # The site of its last assignment to a tensor's .data.
         self.undrawn = -1  # The site of an RReLU that was stopped before it drew its noise.
         # A first run's own. For a second, those that a result comes from.
         self.writes = calls.Notes()
@@ -154,9 +158,9 @@ class CheckpointRun:
             inputs = torch.stack([digest * 0, *(_digest(t).to(digest) for t in read)])
         constants = [value for value in call.arguments if type(value) in (int, float, bool, str)]
         key = call.func, place, _caller()
-        self.steps.append(
-            Step(key, sites.here(), tensor.shape, digest, tolerance, written, inputs, constants)
-        )
+        values = tensor.shape, digest, tolerance, written, inputs, constants
+        callers = Callers() if self.first else None
+        self.steps.append(Step(key, sites.here(), *values, call.has_drawn and place >= 0, callers))
 
     def add_inputs(self, call: calls.Call) -> None:
         """A second run stops inside its last op, which is therefore compared by its constants."""
@@ -188,8 +192,12 @@ class CheckpointRun:
             if call.func in _UNFILLED:
                 _unfilled.set(tensor, True)
             # What needs no gradient may be memory that nothing has filled yet.
-            if tensor.is_floating_point() and (tensor.requires_grad or not self.first):
+            is_filled = tensor.requires_grad or not self.first
+            if call.has_drawn or (tensor.is_floating_point() and is_filled):
                 self._add_step(call, place, tensor, written)
+            if self.changes_kernels and tensor.is_floating_point():
+                key = call.func, place, _caller()
+                self.outputs.add(key, tensor, sites.here(), not self.first)
         if not self.first and any(t.requires_grad for t in (*results, *call.written)):
             self.add_inputs(call)
 
@@ -226,17 +234,23 @@ class CheckpointRun:
     ) -> InplaceError:
         """Of this first run. The cause is stock's own error, if it has noticed."""
         facts, cure, site = list[str](), advice.UNKNOWN_STATE, self.site
+        words = _SILENT if found else OTHER_NOISE
         if found:
             step, is_by_shape = found
             written = step.written if step.written.site >= 0 else self.read
             if written.site >= 0:
                 facts, cure, site = written.account()
+            elif step.has_drawn and not is_by_shape:
+                cure, words = advice.NOISE, OTHER_NOISE
             elif is_by_shape and step.key[0] in (torch.cat, torch.concat):
                 cure = advice.OWN_STATE  # It has grown by what the first run appended.
             what = "result" if step.key[1] >= 0 else "input"
-            facts += quote(
-                f"The first {what} that differs{' in shape' * is_by_shape} is at", step.site
-            )
+            label = f"The first {what} that differs{' in shape' * is_by_shape} is"
+            layer = step.callers.names(None).layer if step.callers else ""
+            if not sites.site(step.site).frame or step.site == sites.here():
+                facts += [f"  {label} in {layer}"] * bool(layer)  # Its line is that of backward().
+            else:
+                facts += quote(f"{label}{f' in {layer},' * bool(layer)} at", step.site)
         elif again and again.undrawn >= 0:
             facts, cure, site = (
                 quote("The last op is at", again.undrawn),
@@ -247,10 +261,13 @@ class CheckpointRun:
             facts, cure, site = self.read.account()
         elif self.caches_casts:
             cure = advice.joined(advice.AUTOCAST_CACHE, "Otherwise:", cure)
+        if advice.UNKNOWN_STATE in cure and self.rebound >= 0:
+            facts += quote("A tensor's .data is replaced inside the checkpoint at", self.rebound)
+            cure, site = advice.REBOUND, self.rebound
         facts += quote("The checkpoint was called at", self.site)
         if call := engine_call():
             facts += quote("Recomputed by the backward at", sites.here(call))[:1]
-        words = stock_errors.headline(cause) if cause else _SILENT if found else _UNDRAWN
+        words = stock_errors.headline(cause) if cause else words
         facts += [MISSED] * (cause is None)
         return stock_errors.build(
             words, "recomputation", facts, cure, site, stock=type(cause or RuntimeError())

@@ -1,5 +1,6 @@
 """The distinct faults that one ``diagnose()`` has met."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -17,13 +18,18 @@ class _Fault:
 class Faults:
     def __init__(self) -> None:
         self._found: dict[str, _Fault] = {}
+        self.met: weakref.WeakSet[InplaceError] = weakref.WeakSet()
         self.listener: Callable[[str, InplaceError], None] | None = None  # Hears each count.
 
-    def add(self, error: InplaceError) -> None:
-        key = error.fault_line or error.kind  # One write may show as faults of several kinds.
+    def add(self, error: InplaceError, ends_run: bool = False) -> None:
+        if error in self.met:
+            return
+        self.met.add(error)
+        # One write may show as faults of several kinds. One that ends the run is listed apart.
+        key = (error.fault_line or error.kind) + error.kind * ends_run
         fault = self._found.setdefault(key, _Fault(error))
         backward = internals.running_backward()
-        is_counted = fault.count and (fault.error is error or fault.backward == backward >= 0)
+        is_counted = fault.backward == backward >= 0
         fault.count, fault.backward = fault.count + (not is_counted), backward
         if self.listener and not is_counted:
             self.listener(key, error)

@@ -5,6 +5,7 @@ It is the process's, since a guard may be made anew for each step.
 
 import collections
 import weakref
+from collections.abc import Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -17,11 +18,11 @@ from ..._autograd.graph import frames
 from ..._autograd.tensors import tensors_in
 from ..._saved import sites
 from .. import advice
-from .variables import FAR, NEAR, Holder, Variable, holder_of
+from . import node_lines
+from .variables import Holder, Search, Variable, running_objects
 
 BACKWARDS = Tensor.backward, torch.autograd.backward, torch.autograd.grad
-_MOST_USES, _MOST_FAR_SEARCHES = 256, 16  # In one step.
-_TRUSTED_AFTER = 3  # Steps. A graph from before the loop passes its first backward.
+_MOST_USES = 256  # In one step.
 
 
 class Backward(NamedTuple):
@@ -32,8 +33,20 @@ class Backward(NamedTuple):
     callers: frozenset[CodeType]
 
 
+class _Read(NamedTuple):
+    """The first read of an old tensor after a backward. Noting it searches nothing."""
+
+    node: int
+    site: int
+    tensor: "weakref.ref[Tensor]"
+    kind: tuple[type, int]  # Of its node, and which output it is.
+    is_cached: bool  # By a block of ``parametrize.cached()``.
+    readers: list[Any]  # Weak references to the objects whose methods were running.
+    sources: tuple["_Read", ...]  # The old tensors that it has been made of since that backward.
+
+
 class Use(NamedTuple):
-    """The first read of an old tensor after a backward."""
+    """What such a read comes to, once a fault needs explaining."""
 
     node: int  # The sequence number of the tensor that was carried: it, or one that it is made of.
     site: int = -1
@@ -44,11 +57,9 @@ class Use(NamedTuple):
 
 # Every thread writes to these, so a loop goes through a copy.
 backwards: collections.deque[Backward] = collections.deque(maxlen=8)  # The latest.
-uses: dict[int, Use] = {}  # By the sequence number of the tensor's node.
-# By the site of a use, how many backward calls have succeeded after it.
-_passes = collections.Counter[int]()
+_reads: dict[int, _Read] = {}  # By the sequence number of the tensor's node.
 _made = WeakIdKeyDictionary()  # When each tensor with a history was made, or its old sources.
-_sources = WeakIdKeyDictionary()  # The stored old tensor that each is made of, and its use.
+_sources = WeakIdKeyDictionary()  # The reads of the old tensors that each is made of.
 _derivatives = WeakIdKeyDictionary()  # The call of autograd.grad() that each tensor comes from.
 
 
@@ -59,9 +70,9 @@ def _node_of(tensor: Tensor) -> Any:
         return None
 
 
-def _cure_of_weight(tensor: Tensor, holder: Holder | None) -> str:
+def _cure_of_weight(read: _Read, holder: Holder | None) -> str:
     """For one that a parametrization or a hook makes, whose training a detach() would end."""
-    if any(tensor is cached for cached in internals.cached_parametrizations()):
+    if read.is_cached:
         return advice.CACHED_WEIGHT
     if not (holder and isinstance(holder.owner, nn.Module)):
         return ""
@@ -73,22 +84,39 @@ def _cure_of_weight(tensor: Tensor, holder: Holder | None) -> str:
     return advice.UNHOOKED.format(name=name) if is_rebuilt else ""
 
 
-def _use_of(tensor: Tensor, number: int) -> Use:
-    """If it is made of a tensor that is still stored, it is that one which is carried."""
-    site = sites.here()
-    # A correct loop, such as a GAN's, must not pay for a long search at every step.
-    most = FAR if len(uses) < _MOST_FAR_SEARCHES and _passes[site] < _TRUSTED_AFTER else NEAR
-    reference, use = _sources.get(tensor, (lambda: None, None))
-    if (source := reference()) is not None:
-        holder = holder_of(source, backwards[-1].callers, most)
-        if use.cure or (holder and holder.variable.parent):
-            return use
-    holder = holder_of(tensor, backwards[-1].callers, most)
+def _use_of(read: _Read, search: Search, entries: Sequence[node_lines.Entry]) -> Use:
+    def is_successor(other: Tensor) -> bool:
+        """By now its variable may hold the tensor that the same line has made in this step."""
+        node = _node_of(other)
+        return (type(node), other.output_nr) == read.kind and made == node_lines.site_of(
+            node_lines.entry_of(entries, internals.sequence_number(node))
+        )
+
+    tensor, made = read.tensor(), node_lines.site_of(node_lines.entry_of(entries, read.node))
+    holder = search.holder_of(lambda other: other is tensor, read.readers)
+    if holder is None and made >= 0:
+        holder = search.holder_of(is_successor, read.readers)
     variable, in_the_loop = holder[:2] if holder else (None, None)
-    use = Use(number, site, variable, in_the_loop, _cure_of_weight(tensor, holder))
-    if use.cure or (holder and holder.variable.parent):
-        _sources[tensor] = weakref.ref(tensor), use
-    return use
+    return Use(read.node, read.site, variable, in_the_loop, _cure_of_weight(read, holder))
+
+
+def uses(entries: Sequence[node_lines.Entry]) -> dict[int, Use]:
+    """By the sequence number of each old tensor's node. This searches the user's variables."""
+    found: dict[int, Use] = {}
+    search = Search(backwards[-1].callers if backwards else ())
+    for number, read in _reads.copy().items():
+        # If it is made of a tensor that is still stored, it is that one which is carried.
+        sources = filter(None, (found.get(source.node) for source in read.sources))
+        stored = (use for use in sources if use.cure or (use.variable and use.variable.parent))
+        found[number] = next(stored, None) or _use_of(read, search, entries)
+    return found
+
+
+def _note_read(tensor: Tensor, node: Any, number: int) -> None:
+    is_cached = any(tensor is cached for cached in internals.cached_parametrizations())
+    facts = weakref.ref(tensor), (type(node), tensor.output_nr), is_cached, running_objects()
+    _reads[number] = read = _Read(number, sites.here(), *facts, _sources.get(tensor, ()))
+    _sources[tensor] = (read,)
 
 
 def note_inputs(inputs: list[Tensor], now: int) -> int:
@@ -102,8 +130,8 @@ def note_inputs(inputs: list[Tensor], now: int) -> int:
         number = -1 if node is None else internals.sequence_number(node)
         if made is None:  # It is a leaf, a Function's result, or from before the block.
             made = 0 if 0 <= number < last.next_node else now
-        if made < last.tick and number >= 0 and number not in uses and len(uses) < _MOST_USES:
-            uses[number] = _use_of(tensor, number)
+        if made < last.tick and number >= 0 and number not in _reads and len(_reads) < _MOST_USES:
+            _note_read(tensor, node, number)
         times.append(made)
     return max(times, default=now)
 
@@ -112,7 +140,7 @@ def note_results(inputs: list[Tensor], results: list[Tensor], made: int, func: A
     if not torch.is_grad_enabled() or func in (Tensor.detach, torch.detach):
         return
     source = derivative_in(inputs)
-    stored = next(filter(None, map(_sources.get, inputs)), None) if _sources else None
+    stored = tuple(read for t in inputs for read in _sources.get(t, ()))[:8] if _sources else ()
     for tensor in results:
         if tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter):
             _made[tensor] = made
@@ -122,14 +150,8 @@ def note_results(inputs: list[Tensor], results: list[Tensor], made: int, func: A
             _derivatives[tensor] = source
 
 
-def note_backward(
-    func: Any, options: dict[str, Any], began: int, result: Any, has_failed: bool
-) -> None:
+def note_backward(func: Any, options: dict[str, Any], began: int, result: Any) -> None:
     """Stock's functions pass their options on by keyword."""
-    if has_failed:
-        _passes.clear()
-    else:
-        _passes.update({use.site for use in uses.copy().values()})
     site, has_graph = sites.here(), bool(options.get("create_graph"))
     callers = frozenset(frame.f_code for frame in frames())
     backwards.append(
@@ -141,7 +163,7 @@ def note_backward(
             callers,
         )
     )
-    uses.clear()
+    _reads.clear()
     _sources.clear()
     for tensor in tensors_in(result) if func is torch.autograd.grad and not has_graph else ():
         _derivatives[tensor] = backwards[-1]

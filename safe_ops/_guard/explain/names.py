@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -33,17 +34,6 @@ def _path(root: nn.Module, layer: nn.Module) -> str | None:
     return _paths[root].get(id(layer))
 
 
-_labels: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
-
-
-def _label(model: nn.Module) -> str:
-    """The user's variable tells two models of one class apart."""
-    if model not in _labels:
-        name, kind = variable_of(model), type(model).__name__
-        _labels[model] = f"{name} ({kind})" if name else kind
-    return _labels[model]
-
-
 class Callers:
     """The modules that are running now."""
 
@@ -54,26 +44,28 @@ class Callers:
         roots = [call["self"] for call in reversed(calls)]
         self._roots = list(map(weakref.ref, roots))
         self._module, self._layer = None, ""
+        self._model: Callable[[], nn.Module | None] = lambda: None
+        self._model_class = ""
         # A module may call one that is not its child. That takes its caller's name.
         for place, layer in reversed(list(enumerate(roots))):
             owners = [root for root in roots[: max(place, 1)] if _path(root, layer) is not None]
             if owners:
                 self._module = _path(owners[0], layer)
-                model = _label(owners[0])
-                self._layer = (
-                    f"{self._module} ({type(layer).__name__}) of {model}" if self._module else model
-                )
+                self._model, self._model_class = weakref.ref(owners[0]), type(owners[0]).__name__
+                self._layer = f"{self._module} ({type(layer).__name__}) of " if self._module else ""
                 if layer is not roots[-1]:
                     self._layer = f"{type(roots[-1]).__name__}, called by {self._layer}"
                 break
 
     def names(self, saved: Tensor | None) -> Names:
-        layer = self._layer
+        """The user's variable tells two models of one class apart. Only this searches for it."""
+        name = None if (model := self._model()) is None else variable_of(model)
+        layer = self._layer + (f"{name} ({self._model_class})" if name else self._model_class)
         roots = [root for reference in self._roots if (root := reference()) is not None]
         for root in roots if saved is not None and storage_of(saved) else ():
-            for name, tensor in (*root.named_parameters(), *root.named_buffers()):
+            for path, tensor in (*root.named_parameters(), *root.named_buffers()):
                 if _lies_in(saved, tensor):
-                    return Names(self._module, layer, name, tuple(tensor.shape))
+                    return Names(self._module, layer, path, tuple(tensor.shape))
         return Names(self._module, layer)
 
 

@@ -2,6 +2,7 @@
 
 import re
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ..._autograd.tensors import storage_of
 from ..._saved import callers, records, sites
 from ..._saved.engine import WriteLog
 from ..._saved.records import Culprit, Record
-from .. import advice, errors
+from .. import advice, errors, undeclared
 from ..errors import InplaceError, quote
 from . import calls, carried, history, node_lines, two_losses, writers
 from .names import Callers
@@ -31,6 +32,7 @@ class SavedTensor:
         self.saved_site, self.may_be_overwritten = sites.here(), False
         self.leaf = weakref.ref(tensor) if internals.base_of(tensor).is_leaf else None
         self.callers = Callers()
+        self.has_changed: Callable[[], bool] = bool  # By a write that the engine cannot hear.
         self.first_backward: int | None = None  # The first that has unpacked it.
         self.whole = None if record.storage else weakref.ref(tensor)  # It is sparse, say.
         self.is_data = not record.requires_grad and (
@@ -96,6 +98,9 @@ class SavedTensor:
     def _cure(self, kind: str, is_recomputed: bool) -> str:
         """protect() has no copy for a checkpoint to read, and none with a history."""
         can_protect = not is_recomputed and self.record.loss() is None
+        live = self.live()
+        if live is not None and (function := undeclared.writers.get(live)):
+            return advice.UNDECLARED.format(function=function)
         if kind == "activation_output":
             return advice.ACTIVATION
         if kind == "backward_write":
@@ -104,7 +109,6 @@ class SavedTensor:
             first, can_protect = advice.CTX_ATTRIBUTE, can_protect and not torch.is_grad_enabled()
         else:
             first = advice.CLONE_OUTPUT if kind == "producer_output" else advice.READ_CLONE
-        live = self.live()
         is_partial = live is not None and calls.writes.get(live, calls.Event()).is_partial
         second = advice.IN_PIECES if is_partial else kind != "buffer" and advice.OUT_OF_PLACE
         return advice.joined(first, second, can_protect and advice.PROTECT)

@@ -25,19 +25,21 @@ def _is_stale(freed: list[Any], tick: int) -> bool:
     return any(calls.writes.get(leaf, calls.Event()).tick > tick for leaf in leaves)
 
 
-def explain(site: int, losses: list[Tensor]) -> Account:
+def explain(site: int, losses: list[Tensor], reentrant: int) -> Account:
+    """reentrant is the site of the latest reentrant checkpoint to have run again, or -1."""
     roots: list[Any] = [tensor.grad_fn for tensor in losses if tensor.grad_fn]
     facts, entries = quote("Reached again by the backward at", site), node_lines.entries()
     # This backward has freed the newer nodes itself.
-    newest = history.backwards and node_lines.first_node_after(entries, history.backwards[-1].tick)
-    older = (
-        node
-        for node in walk(roots, set())
-        if not newest or internals.sequence_number(node) < newest
-    )
+    newest = history.backwards[-1].next_node if history.backwards else 0
+    older = (node for node in walk(roots, set()) if internals.sequence_number(node) < newest)
     freed = [node for node in older if slots.was_freed(node)]
     born = freed and node_lines.entry_of(entries, min(map(internals.sequence_number, freed)))
     earlier = [b for b in history.since(born.tick if born else 0) if not b.retains_graph]
+    if roots and not freed:  # No earlier backward has had any part of this graph.
+        earlier = []
+    if roots and not earlier and reentrant >= 0:
+        facts = [*quote("Freed by the backward of the checkpoint at", reentrant), *facts]
+        return Account(facts, advice.REENTRANT, reentrant)
     if not roots or not earlier:
         carrying = advice.CARRIED.format(tensor="Otherwise a tensor", where="")
         return Account(

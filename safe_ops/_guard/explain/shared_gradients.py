@@ -12,8 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ... import _torch as internals
-from ..._autograd.graph import engine_call
-from ..._autograd.readers import OwnHook
+from ..._autograd.graph import OwnHook, engine_call
 from ..._autograd.tensors import storage_of
 from ..._saved import records
 from .. import advice, errors, functions

@@ -4,9 +4,9 @@ import linecache
 import re
 from collections.abc import Sequence
 from traceback import walk_tb
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import _torch as internals
 from ..._saved import sites
@@ -28,6 +28,13 @@ _KINDS = {
 _OVERLAP = "more than one element of the written-to tensor"
 _FREED = "storage of size 0", "its data is not allocated"
 hooked = calls.Notes()  # True for what a module with backward hooks has been given, or returned.
+
+
+class Suspects(NamedTuple):
+    """Sites that may explain a failed backward, or -1."""
+
+    lost_hook: int  # The latest write that has dropped a hook.
+    reentrant: int  # The latest reentrant checkpoint to have run again.
 
 
 def kind_of(error: BaseException) -> str | None:
@@ -72,22 +79,24 @@ def build(
 
 
 def explain(
-    error: RuntimeError, site: int, inputs: list[Tensor], is_backward: bool, lost_hook: int
+    error: RuntimeError, site: int, inputs: list[Tensor], is_backward: bool, suspects: Suspects
 ) -> InplaceError | None:
-    """For the error of a call at this site. Its inputs are not always known.
-
-    lost_hook is the site of the latest write that has dropped a hook, or -1.
-    """
+    """For the error of a call at this site. Its inputs are not always known."""
+    lost_hook, reentrant = suspects
     kind, words = kind_of(error), headline(error)
     if kind == "carried_graph":
-        facts, cure, at_fault = second_backward.explain(site, inputs if is_backward else [])
+        facts, cure, at_fault = second_backward.explain(
+            site, inputs if is_backward else [], reentrant
+        )
         return build(words, kind, facts, cure, at_fault, also=[site])
     if kind == "inference_tensor":
         return _inference(words, site, inputs or _named_where_raised(error))
     if kind == "leaf":
         leaf = next((t for t in inputs if t.requires_grad and internals.base_of(t).is_leaf), None)
         is_trained = any(t.requires_grad and t is not leaf for t in inputs)
+        is_weight = leaf is None or isinstance(internals.base_of(leaf), nn.Parameter)
         cure = advice.LEAF_FROM_TRAINED if is_trained else advice.LEAF
+        cure = cure.format(leaf="the weight" if is_weight else "that tensor")
         return build(words, kind, quote("Written at", site), cure, site, tensor=leaf)
     if kind == "forbidden_view":
         return _view(str(error), words, site, inputs)
@@ -157,6 +166,6 @@ def _inference(words: str, site: int, inputs: list[Tensor]) -> InplaceError:
     only = alive.pop() if len(alive) == 1 else -1
     made = only if tensor is None else calls.made_in_inference.get(tensor, -1)
     facts = [*quote("Made in inference mode at", made), *quote("Used in training at", site)]
-    return build(
-        words, "inference_tensor", facts, advice.INFERENCE, made, also=[site], tensor=tensor
-    )
+    is_trained = tensor is not None and internals.base_of(tensor).requires_grad
+    cure = advice.INFERENCE_WEIGHT if is_trained else advice.INFERENCE
+    return build(words, "inference_tensor", facts, cure, made, also=[site], tensor=tensor)

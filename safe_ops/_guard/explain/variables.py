@@ -5,7 +5,8 @@ import contextlib
 import functools
 import itertools
 import types
-from collections.abc import Container, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -29,6 +30,7 @@ class Variable(NamedTuple):
     parent: "Variable | None" = None
     sequence: type | None = None  # The parent's type, if that is a list or tuple of tensors alone.
     is_attribute: bool = False  # Whether the way to it goes through one.
+    may_grow: bool = False  # Whether the parent is a list or a deque.
 
     def __str__(self) -> str:
         return self.name
@@ -91,7 +93,12 @@ def _parts(variable: Variable, value: Any) -> Iterator[tuple[Variable, Any]]:
         is_state = kind in (list, tuple) and all(issubclass(type(t), Tensor) for t in items)
         for place, item in _not_plain(enumerate(items, first)):
             name = f"{variable.name}[{place}]"
-            yield Variable(name, variable, kind if is_state else None, within), item
+            yield (
+                Variable(
+                    name, variable, kind if is_state else None, within, not issubclass(kind, tuple)
+                ),
+                item,
+            )
     elif issubclass(kind, dict):
         last = list(itertools.islice(reversed(dict.items(value)), _MOST_ITEMS))
         for key, item in _not_plain(last):
@@ -160,31 +167,65 @@ class Holder(NamedTuple):
     owner: Any  # The object whose attribute it is, if any.
 
 
-def holder_of(wanted: Tensor, lasting: Container[types.CodeType], most: int) -> Holder | None:
-    """lasting has the functions that were running at the last backward.
+def running_objects() -> list[Any]:
+    """Weak references to each ``self`` on the stack, outside torch, the innermost first."""
+    found = []
+    for frame in frames():
+        if frame.f_code.co_varnames[:1] == ("self",) and sites.is_outside_torch(frame):
+            with contextlib.suppress(TypeError):
+                found.append(weakref.ref(frame.f_locals.get("self")))
+        if sites.is_users(frame) and frame.f_code.co_name == "<module>":
+            break  # Whatever is further out has only launched the script.
+    return found
+
+
+def _tensors_under(roots: list[tuple[str, Any]]) -> list[tuple[Variable, Tensor, Any]]:
+    """Each with the object that holds it, the nearest first."""
+    values = {id(variable): (variable, value) for variable, value in reachable(roots, FAR)}
+    return [
+        (variable, value, variable.parent and values[id(variable.parent)][1])
+        for variable, value in values.values()
+        if issubclass(type(value), Tensor)
+    ]
+
+
+class Search:
+    """The tensors that outlive a step. lasting has the functions that ran the last backward.
 
     A local of any other, such as a ``forward``, may be set many times in a step. Detaching that
     would cut the gradient within the step, so it is never named.
     """
-    stack, found, owner = _stack(lasting), list[Variable](), None
-    own = [pair for frame in reversed(stack) for pair in names_in(frame) if pair[0] == "self"]
-    outer = [
-        (name, value)
-        for frame in stack
-        for name, value in names_in(frame)
-        if frame.f_code in lasting or frame.f_globals.get(name) is value
-    ]
-    for roots in (own, outer):
-        values, hits = {}, []
-        for variable, value in reachable(roots, most):
-            values[id(variable)] = variable, value
-            hits += [variable] * (value is wanted)
-            if value is wanted and variable.is_attribute:
-                owner = values[id(variable.parent)][1]
-                break
-        # A variable that only has the value of an item is set again from that.
-        found += [max(hits, key=lambda v: (v.is_attribute, v.parent is not None))] if hits else []
-    if not found:
-        return None
-    is_other = found[-1].is_attribute and found[-1].name != found[0].name
-    return Holder(found[0], found[-1] if is_other else None, owner)
+
+    def __init__(self, lasting: Container[types.CodeType]) -> None:
+        self._lasting = lasting
+        self._of_objects: dict[int, list[tuple[Variable, Tensor, Any]]] = {}
+
+    @functools.cached_property
+    def _outer(self) -> list[tuple[Variable, Tensor, Any]]:
+        return _tensors_under(
+            [
+                (name, value)
+                for frame in _stack(self._lasting)
+                for name, value in names_in(frame)
+                if frame.f_code in self._lasting or frame.f_globals.get(name) is value
+            ]
+        )
+
+    def _own(self, readers: list[Any]) -> Iterator[tuple[Variable, Tensor, Any]]:
+        for reader in (each for reference in readers if (each := reference()) is not None):
+            if id(reader) not in self._of_objects:
+                self._of_objects[id(reader)] = _tensors_under([("self", reader)])
+            yield from self._of_objects[id(reader)]
+
+    def holder_of(self, is_wanted: Callable[[Tensor], bool], readers: list[Any]) -> Holder | None:
+        """readers are the objects that were running when the tensor was read."""
+        found = []
+        for tensors in (self._own(readers), self._outer):
+            hits = [(variable, owner) for variable, value, owner in tensors if is_wanted(value)]
+            # A variable that only has the value of an item is set again from that.
+            hits.sort(key=lambda hit: (not hit[0].is_attribute, hit[0].parent is None))
+            found += hits[:1]
+        if not found:
+            return None
+        (first, _), (last, owner) = found[0], found[-1]
+        return Holder(first, last if last.is_attribute and last.name != first.name else None, owner)

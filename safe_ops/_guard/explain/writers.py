@@ -11,7 +11,8 @@ from .names import Callers
 class _Write(NamedTuple):
     tick: int
     site: int
-    by: str
+    op: str
+    callers: Callers
 
 
 _writes: collections.deque[_Write] = collections.deque(maxlen=4096)
@@ -21,12 +22,12 @@ running = threading.local()  # Its func is the function of torch's that is being
 def note(tick: int, site: int) -> None:
     """Call this just before a write."""
     func: Any = getattr(running, "func", None)
-    layer = Callers().names(None).layer
     op = getattr(func, "__name__", "an in-place op")
-    _writes.append(_Write(tick, site, layer and f"{op} in {layer}"))
+    _writes.append(_Write(tick, site, op, Callers()))
 
 
 def of(culprit: Culprit) -> str:
     """Empty if the write was made outside any layer."""
     last = next((write for write in reversed(_writes.copy()) if write.tick <= culprit.tick), None)
-    return last.by if last and last.site == culprit.site else ""
+    layer = last.callers.names(None).layer if last and last.site == culprit.site else ""
+    return f"{last.op} in {layer}" if last and layer else ""

@@ -11,6 +11,7 @@ The guards see less:
   the copy of a weight, or of an earlier tensor, and also recomputes something from before that
   write. A write to a tensor that a checkpoint closes over, and that no op saves, goes unseen.
 - They notice a Function that recomputes and saves nothing only if the backward is inside the block.
+- They notice that a checkpoint has drawn other noise only if it used torch's default generators.
 - A ``StaleParameterWarning`` names the line of the backward, since that of the write is not known.
 - Before torch 2.14, an in-place ``RReLU`` on a view makes backward raise.
 

@@ -1,6 +1,7 @@
 """The plain engine's answers to the questions of _saved/engine.py."""
 
 import collections
+import ctypes
 import dataclasses
 import functools
 import itertools
@@ -13,10 +14,10 @@ from torch import Tensor
 
 from ... import _torch as internals
 from ..._autograd.functions import is_ours
-from ..._autograd.readers import OwnHook
+from ..._autograd.graph import OwnHook
 from ..._torch import Hooks, hooks
 from .. import callers, native, sites
-from ..engine import BEGAN, Judge, Recomputation
+from ..engine import BEGAN, DREW, Judge, Recomputation
 from ..records import Record
 from ..snapshots import Snapshot
 from .writes import WriteLog
@@ -42,12 +43,22 @@ def _latest_backward() -> int:
     return numbers[0]
 
 
+def _random_state() -> int:
+    """Of the default generators, which a recomputation that replays its noise puts back."""
+    with internals.outside_dispatch_modes(), internals.without_torch_function():
+        is_on_gpu = torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
+        states = torch.get_rng_state(), *([torch.cuda.get_rng_state()] if is_on_gpu else [])
+        return hash(tuple(ctypes.string_at(state.data_ptr(), state.nbytes) for state in states))
+
+
 class PlainEngine:
     run_node = override_split = None
+    misses_extensions = False
 
     def __init__(self) -> None:
         self.now: Callable[[], int] = itertools.count(1).__next__
-        self.new_copy_log = _CopyLog
+        self.new_copy_log, self.count_draws = _CopyLog, _random_state
+        self._alive = weakref.WeakSet[Snapshot]()
         self._judge: Judge
         self._recent: collections.deque[weakref.ref[Snapshot]] = collections.deque(maxlen=256)
         # No write is heard, so an optimizer's step is taken to follow a backward. These are the
@@ -67,6 +78,7 @@ class PlainEngine:
         self._date_writes(None if internals.may_start_recomputation(sites.hook_caller()) else 2)
         snapshot = Snapshot(tensor, self.now())
         self._recent.append(weakref.ref(snapshot))
+        self._alive.add(snapshot)
         self._next_node = internals.next_sequence_number()
         if internals.running_backward() >= 0 and (function := callers.running_function()):
             self._follow(function, vars(function).get(BEGAN, 0), -1)
@@ -85,6 +97,7 @@ class PlainEngine:
         if is_ours(function) or function.metadata.get(__name__) == backward:
             return
         function.metadata[__name__], before = backward, _latest_backward()
+        state = (vars(function).get(DREW) or [None])[-1]
 
         def after(*_: Any) -> None:
             handle.remove()
@@ -94,7 +107,8 @@ class PlainEngine:
                 and has_built
                 and _latest_backward() > before + 1
             ):
-                self._judge(Recomputation(tick, next_node, True), None, None)
+                redrawn = None if state in (None, _random_state()) else -1
+                self._judge(Recomputation(tick, next_node, True, redrawn), None, None)
 
         handle = function.register_hook(OwnHook(after))
 
@@ -109,9 +123,10 @@ class PlainEngine:
         self._date_writes()
 
     def run_foreign_unpack(
-        self, unpack: Callable[[], Tensor], since: int
-    ) -> tuple[Tensor, bool, Any]:
-        return unpack(), True, None
+        self, unpack: Callable[[], Tensor], since: int, first_node: int
+    ) -> tuple[Tensor, bool, Any, int | None]:
+        state = _random_state()
+        return unpack(), True, None, None if state == _random_state() else -1
 
     def note_copy_used(self, record: Record, function: Any) -> None:
         if self._last_backward != internals.running_backward():
@@ -125,6 +140,14 @@ class PlainEngine:
 
     def follow_first_write(self, tensor: Tensor, copies: _CopyLog) -> Callable[[], int | None]:
         return lambda: None
+
+    def has_records(self) -> bool:
+        return bool(self._alive)
+
+    def follow_recomputation(self, ctx: Any, copies: _CopyLog) -> object:
+        states: list[int] = []  # At the start of each of its backwards.
+        ctx.register_prehook(OwnHook(lambda _: states.append(_random_state())))
+        return states
 
     def count_overwrites(self) -> None:
         """No write is heard."""
