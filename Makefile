@@ -40,7 +40,6 @@ test-release: test-suites $(VENV)/has-models
 
 test-cuda-offline: $(VENV)/has-test $(VENV)/has-offline native
 	$(PYTEST) tests/gpu/offline $(ARGS)
-	-cat build/cuda-estimates.md
 
 test-windows:
 	tests/windows.sh -m pytest -q -n auto -m 'not slow and not triton' $(ARGS)

@@ -26,13 +26,17 @@ class BuildWithSources(build_py):
 
 def prebuild(folder: Path) -> None:
     sys.path.insert(0, str(ROOT))
-    from safe_ops._build import BuildError, build_into, cpu_target, saved_target
+    import torch
+
+    from safe_ops._build import BuildError, build_into, cpu_target, launcher_target, saved_target
     from safe_ops._saved import native
 
     try:
         build_into(folder, cpu_target())
         if native.IS_SUPPORTED:
             build_into(folder, saved_target())
+        if torch.version.cuda:
+            build_into(folder, launcher_target())
     except (BuildError, OSError) as error:
         print(f"safe_ops: not prebuilt, so first use will try: {error}", file=sys.stderr)
 

@@ -13,6 +13,7 @@ from safe_ops._bench.timing import warm_the_heap
 
 PARTS = (
     "ops",
+    "kernels",
     "fuse",
     "sizes",
     "steps",
@@ -26,11 +27,11 @@ PARTS = (
 )
 # The models of the README's picture.
 _SHOWN = {
-    "fuse()": {
-        "mobilenet_v2, channels-first": "MobileNetV2",
-        "efficientnet_b0, channels-first": "EfficientNet-B0",
-        "densenet121, channels-first": "DenseNet-121",
-        "U-Net, channels-first": "diffusion U-Net",
+    'backend="safe_ops"': {
+        "mobilenet_v2, channels-last": "MobileNetV2",
+        "efficientnet_b0, channels-last": "EfficientNet-B0",
+        "densenet121, channels-last": "DenseNet-121",
+        "U-Net, channels-last": "diffusion U-Net",
     },
     "recompute()": {
         name: name for name in ("ResNet-50", "ViT-B", "SmolLM2-135M with LoRA", "SmolLM2-135M, DPO")
@@ -52,6 +53,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2.0, help="spent timing each op")
     parser.add_argument("--only", default="", help="run the rows whose label holds this text")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--tiny", action="store_true", help="rehearse kernels and fuse")
     parser.add_argument("--plots", type=Path, help="the folder to draw into")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
@@ -74,8 +76,11 @@ def main() -> None:
         if options.plots and speedups:
             label = "eager's time over this one's (more is better)"
             _part("plots").draw(speedups, label, options.plots / "speed.png", log=True)
+    if "kernels" in parts:
+        _part("kernels").run(device, seconds, only, options.tiny)
     if "fuse" in parts:
-        steps["fuse()"] = _part("fusion").run(device, seconds, not options.no_compile, only)
+        rows = _part("fusion").run(device, seconds, not options.no_compile, only, options.tiny)
+        steps['backend="safe_ops"'] = rows
     if "sizes" in parts:
         _part("sizes").run(device, seconds, only)
     if "steps" in parts:

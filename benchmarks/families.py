@@ -1,7 +1,8 @@
-"""How many norms ``fuse()`` fuses, in one model of each of timm's and torchvision's families.
+"""How many norms fuse, in one model of each of timm's and torchvision's families.
 
 ``python -m benchmarks.families [TEXT]`` also compares each with stock in float64, and exits with 1
-if any differs.
+if any differs. "Feeding" norms go straight into an activation that we cover, and "joined" ones
+run as one op with their activation. The backend also joins those that go through a sum.
 """
 
 import contextlib
@@ -62,8 +63,8 @@ def _images(model: nn.Module) -> torch.Tensor:
     return torch.randn(3, 3, own, own).double()
 
 
-def _step(model: nn.Module, x: torch.Tensor) -> tuple[Any, int]:
-    """The results, and how many of stock's norms feed a covered activation."""
+def _step(model: nn.Module, x: torch.Tensor) -> tuple[Any, int, Counter[str]]:
+    """The results, how many of stock's norms feed a covered activation, and the nodes."""
     torch.manual_seed(0)
     out = model(x)
     loss = (torch.stack(tuple(out)) if isinstance(out, tuple) else out).sub(1).square().mean()
@@ -73,15 +74,18 @@ def _step(model: nn.Module, x: torch.Tensor) -> tuple[Any, int]:
         for source in graph.inputs_of(node)
         if _ACTIVATION.fullmatch(node.name()) and source.name() in _NORMS
     }
+    names = Counter(node.name() for node in graph.walk([loss.grad_fn], set()))
     grads = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
-    return (loss, grads, model.state_dict()), len(fed)
+    return (loss, grads, list(model.buffers())), len(fed), names
 
 
 def main(only: str = "") -> int:
     warnings.simplefilter("ignore")
     totals, failures = Counter[str](), 0
-    print("| model | norms | on our kernels | that feed a covered activation | fused | as stock |")
-    print("|---|---|---|---|---|---|")
+    print(
+        "| model | norms | feeding | joined by fuse() | on the backend | joined by it | as stock |"
+    )
+    print("|---|---|---|---|---|---|---|")
     for family, create, names in (each for each in _families() if only in each[0]):
         likely = sorted(names, key=lambda name: (not _SMALL.search(name), len(name)))[:_MOST_TRIED]
         size = functools.cache(functools.partial(_size, create))
@@ -90,20 +94,24 @@ def main(only: str = "") -> int:
         stock = create(name).double()
         x = _images(stock)
         fused = safe_ops.fuse(copy.deepcopy(stock))
+        torch.compiler.reset()
+        compiled: Any = torch.compile(copy.deepcopy(stock), backend="safe_ops")
         with calls.recording() as records:
-            (wanted, feeding), (got, _) = _step(stock, x), _step(fused, x)
+            (wanted, feeding, before), (got, *_) = _step(stock, x), _step(fused, x)
+        rewritten, _, after = _step(compiled, x)
         try:
-            torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-7)
+            torch.testing.assert_close([got, rewritten], [wanted] * 2, rtol=1e-5, atol=1e-7)
             verdict = "yes"
         except AssertionError as error:
             verdict, failures = " ".join(str(error).split()), failures + 1
         counts = {
-            "norms": sum(
-                isinstance(m, nn.GroupNorm) or hasattr(m, "running_var") for m in stock.modules()
-            ),
-            "ran": len(records),
+            "norms": sum(before[name] for name in _NORMS),
             "feeding": feeding,
-            "fused": sum(records.values()),
+            "by fuse()": sum(records.values()),
+            "on the backend": sum(n for name, n in after.items() if "NormActBackward" in name),
+            "by the backend": sum(
+                n - after[name] for name, n in before.items() if _ACTIVATION.fullmatch(name)
+            ),
         }
         totals.update(counts, models=1)
         print(

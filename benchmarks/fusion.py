@@ -1,8 +1,10 @@
-"""Training steps under ``fuse()``, beside eager, ``torch.compile`` and ``recompute()``."""
+"""Training steps under ``fuse()`` and our backend, beside eager and the default compiler."""
 
 import copy
 import functools
+import importlib.util
 import itertools
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,35 +13,63 @@ import torchvision
 from torch import Tensor, nn
 
 import safe_ops
-from safe_ops._bench.tables import against, table_header, table_row
-from safe_ops._bench.timing import Work, race
-from safe_ops._memory.allocations import live_and_peak
+from safe_ops._backend import compile_graph  # By name, it would have to be installed.
+from safe_ops._bench.tables import table_header, table_row
+from safe_ops._bench.timing import Work
 
+from .figures import against, live_and_peak, race
 from .layouts import LAYOUTS
 
 
 class Row(NamedTuple):
     make: Callable[[], nn.Module]
-    # The batch on a CPU, and the images' width. A GPU gets a batch eight times as large.
-    shape: tuple[int, int]
-    # Eager's time over ours, in those two layouts, with AVX-512.
-    targets: tuple[float, float]
+    # The batch and the images' width.
+    on_cpu: tuple[int, int]
+    on_gpu: tuple[int, int] | None
     autocasts: bool = False  # On a GPU, every row does.
-    gpu_targets: tuple[float | None, float | None] = None, None
+
+
+class _Unit(nn.Module):
+    """A convolution, a norm and SiLU as attributes, as detectors write them."""
+
+    def __init__(self, before: int, after: int, size: int = 1, stride: int = 1) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(before, after, size, stride, size // 2, bias=False)
+        self.norm, self.act = nn.BatchNorm2d(after), nn.SiLU(True)
+
+    def forward(self, x: Tensor) -> Any:
+        return self.act(self.norm(self.conv(x)))
+
+
+class _Stage(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.first, self.last = _Unit(width, width), _Unit(3 * width // 2, width)
+        self.inner = nn.Sequential(*(_Unit(width // 2, width // 2, 3) for _ in range(2)))
+
+    def forward(self, x: Tensor) -> Any:
+        a, b = self.first(x).chunk(2, 1)
+        return self.last(torch.cat([a, b, b + self.inner(b)], 1))
+
+
+def _detector() -> nn.Module:
+    widths = itertools.pairwise((32, 64, 128, 256, 512))
+    stages = (layer for a, b in widths for layer in (_Unit(a, b, 3, 2), _Stage(b)))
+    return nn.Sequential(_Unit(3, 32, 3, 2), *stages)
 
 
 class _Denoiser(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         import diffusers
 
         super().__init__()
         blocks = {"down_block_types": ["DownBlock2D"] * 3, "up_block_types": ["UpBlock2D"] * 3}
         self.unet = diffusers.UNet2DModel(
-            block_out_channels=(64, 128, 128), add_attention=False, **blocks
+            block_out_channels=(width, 2 * width, 2 * width), add_attention=False, **blocks
         )
 
     def forward(self, x: Tensor) -> Any:
-        return self.unet(x, 10).sample
+        return self.unet(x, x.new_ones(len(x))).sample
 
 
 def _instance_norms() -> nn.Module:
@@ -59,24 +89,21 @@ def _frozen_resnet() -> nn.Module:
     return model
 
 
-def _vision(name: str, *targets: float, on_gpu: float | None = None) -> Row:
-    make = functools.partial(torchvision.models.get_model, name)
-    return Row(make, (8, 224), (targets[0], targets[1]), False, (None, on_gpu))
+def _vision(name: str, batch_on_gpu: int = 256) -> Row:
+    return Row(functools.partial(torchvision.models.get_model, name), (8, 224), (batch_on_gpu, 224))
 
 
 ROWS = {
-    "mobilenet_v2": _vision("mobilenet_v2", 1.30, 1.70),
-    "efficientnet_b0": _vision("efficientnet_b0", 1.22, 1.40),
-    "densenet121": _vision("densenet121", 1.19, 1.20),
-    "resnet50": _vision("resnet50", 1.10, 1.08, on_gpu=1.2),
-    "frozen ResNet-50": Row(_frozen_resnet, (8, 224), (1.10, 1.10)),
-    "U-Net": Row(_Denoiser, (8, 64), (1.05, 1.05), gpu_targets=(1.15, 1.15)),
-    "U-Net in bfloat16": Row(_Denoiser, (8, 64), (1.05, 1.5), True),
-    "instance norms": Row(_instance_norms, (4, 192), (1.25, 1.45)),
+    "resnet50": _vision("resnet50"),
+    "mobilenet_v2": _vision("mobilenet_v2"),
+    "efficientnet_b0": _vision("efficientnet_b0"),
+    "densenet121": _vision("densenet121", 128),
+    "detector": Row(_detector, (4, 320), (64, 640)),
+    "frozen ResNet-50": Row(_frozen_resnet, (8, 224), (16, 800)),
+    "U-Net": Row(functools.partial(_Denoiser, 128), (2, 64), (64, 64)),
+    "U-Net in bfloat16": Row(functools.partial(_Denoiser, 64), (8, 64), None, True),
+    "instance norms": Row(_instance_norms, (4, 192), (32, 384)),
 }
-
-
-_COMPILED = "mobilenet_v2", "U-Net", "instance norms"  # Each takes minutes to compile.
 
 
 def _step(model: Any, x: Tensor, autocasts: bool, recomputes: bool = False) -> Work:
@@ -93,35 +120,59 @@ def _step(model: Any, x: Tensor, autocasts: bool, recomputes: bool = False) -> W
     return step
 
 
-def run(device: str, seconds: float, compiled: bool, only: str) -> dict[str, tuple[float, float]]:
-    """Print the table, and return each row's speed and peak under ``fuse()``."""
-    titles = "step", "eager, ms", "fuse() (target)", "torch.compile", "peak of fuse()"
-    table_header(*titles, "peak of recompute()", "peak of both")
+def _first_step(step: Work, x: Tensor) -> float:
+    start = time.perf_counter()
+    step()
+    x.sum().item()  # A GPU must have finished.
+    return time.perf_counter() - start
+
+
+def _row(row: Row, x: Tensor, layout: Any, seconds: float, compiled: bool) -> tuple[list[Any], Any]:
+    """The cells of the table, and the backend's speed and peak."""
+    model = row.make().to(x.device, memory_format=layout)  # type: ignore[call-overload]
+    step = functools.partial(_step, x=x, autocasts=row.autocasts)
+    torch.compiler.reset()
+    ours = torch.compile(copy.deepcopy(model), backend=compile_graph)
+    rivals = {"eager": step(model), "fuse": step(safe_ops.fuse(copy.deepcopy(model)))}
+    for work in rivals.values():  # The libraries and our kernels load now.
+        work()
+    rivals |= {"ours": step(ours), "lean": step(ours, recomputes=True)}
+    if compiled:
+        rivals["default"] = step(torch.compile(copy.deepcopy(model)))
+    first = {way: _first_step(rivals[way], x) for way in ("ours", "default") if way in rivals}
+    times = race(rivals, 5 * seconds, x.device)
+    speed = {way: times["eager"] / taken for way, taken in times.items()}
+    peaks = {way: live_and_peak(work, x.device)[1] for way, work in rivals.items()}
+    peak = {way: each / peaks["eager"] for way, each in peaks.items()}
+    least = speed.get("default") if x.is_cuda else speed["fuse"]
+    cells = [
+        f"{times['eager'] * 1e3:.0f}",
+        *(f"{speed[w]:.2f}, {peak[w]:.2f}" if w in speed else None for w in ("fuse", "default")),
+        f"{against(speed['ours'], least and round(least, 2), at_least=True)}, {peak['ours']:.2f}",
+        f"{against(speed['lean'], 1, at_least=True)}, {against(peak['lean'], 0.5)}",
+        first.get("default"),
+        against(first["ours"], 3),
+    ]
+    return cells, (speed["ours"], peak["ours"])
+
+
+def run(
+    device: str, seconds: float, compiled: bool, only: str, is_tiny: bool
+) -> dict[str, tuple[float, float]]:
+    """Print the table, and return each row's speed and peak under our backend."""
+    ways = "fuse()", "default compiler", "our backend (target)", "with recompute() (targets)"
+    firsts = "first step, s: default compiler", "our backend (target)"
+    table_header("step: speed, peak", "eager, ms", *ways, *firsts)
     figures = {}
-    for name, row in ROWS.items():
-        targets = row.targets if device == "cpu" else row.gpu_targets
-        for (layout_name, layout), target in zip(LAYOUTS.items(), targets, strict=True):
-            if only not in (label := f"{name}, {layout_name}"):
-                continue
-            batch, width = row.shape[0] * (1 if device == "cpu" else 8), row.shape[1]
-            model = row.make().to(device, memory_format=layout)  # type: ignore[call-overload]
-            x = torch.randn(batch, 3, width, width, device=device).contiguous(memory_format=layout)
-            fused = safe_ops.fuse(copy.deepcopy(model))
-            step = functools.partial(_step, x=x, autocasts=row.autocasts)
-            rivals = {"eager": step(model), "ours": step(fused)}
-            steps = [*rivals.values(), *(step(m, recomputes=True) for m in (model, fused))]
-            if compiled and name in _COMPILED:
-                torch.compiler.reset()
-                rivals["compiled"] = step(torch.compile(copy.deepcopy(model)))
-            times = race(rivals, 5 * seconds, device)
-            speed = {way: times["eager"] / time for way, time in times.items()}
-            stock, *peaks = (live_and_peak(work, device)[1] for work in steps)
-            figures[label] = speed["ours"], peaks[0] / stock
-            table_row(
-                label,
-                f"{times['eager'] * 1e3:.0f}",
-                against(speed["ours"], target, at_least=True),
-                speed.get("compiled"),
-                *(peak / stock for peak in peaks),
-            )
+    for (name, row), (layout_name, layout) in itertools.product(ROWS.items(), LAYOUTS.items()):
+        size = row.on_cpu if device == "cpu" else row.on_gpu
+        if only not in (label := f"{name}, {layout_name}") or size is None:
+            continue
+        if "U-Net" in name and not importlib.util.find_spec("diffusers"):
+            table_row(label, "not run: it needs diffusers")
+            continue
+        batch, width = (2, 32) if is_tiny else size
+        x = torch.randn(batch, 3, width, width, device=device).contiguous(memory_format=layout)
+        cells, figures[label] = _row(row, x, layout, seconds, compiled)
+        table_row(label, *cells)
     return figures

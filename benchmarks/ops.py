@@ -9,7 +9,9 @@ from torch import Tensor
 import safe_ops
 from safe_ops._bench.cases import CASES, Case, Op, batch_norm, group_norm, top_k
 from safe_ops._bench.measure import measure
-from safe_ops._bench.tables import against, table_header, table_row
+from safe_ops._bench.tables import table_header, table_row
+
+from .figures import against
 
 
 class Row(NamedTuple):

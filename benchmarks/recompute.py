@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
-from safe_ops._bench.tables import against, table_header, table_row
-from safe_ops._bench.timing import Work, race
-from safe_ops._memory.allocations import live_and_peak
+from safe_ops._bench.tables import table_header, table_row
+from safe_ops._bench.timing import Work
 
+from .figures import against, live_and_peak, race
 from .models import TASKS, Task
 from .steps import Context
 

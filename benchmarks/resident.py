@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 import safe_ops
-from safe_ops._bench.tables import against, table_header, table_row
-from safe_ops._memory.allocations import live_and_peak
+from safe_ops._bench.tables import table_header, table_row
 
+from .figures import against, live_and_peak
 from .models import TASKS
 
 # The targets, as shares of stock's growth.

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 import safe_ops
 from safe_ops._bench.tables import table_header, table_row
-from safe_ops._bench.timing import race
 
+from .figures import race
 from .layouts import LAYOUTS
 
 _CHANNELS = 64

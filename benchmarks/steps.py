@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 import safe_ops
 from safe_ops._bench.tables import table_header, table_row
-from safe_ops._bench.timing import Work, race
+from safe_ops._bench.timing import Work
+
+from .figures import race
 
 Context = Callable[[], contextlib.AbstractContextManager[object]]
 

@@ -35,20 +35,19 @@ def _report_on(device: torch.device) -> bool:
     except (RuntimeError, ValueError) as error:
         print(f"{device}: FAILED: {error}")
         return False
-    failures = []
-    for feature, check in _self_check.checks(device).items():
+    verdicts = {}
+    for feature, check in _self_check.CHECKS.items():
         try:
-            check()
+            check(device)
+            verdicts[feature] = "passed"
         except Exception as error:
-            failures.append(f"  {feature}: {type(error).__name__}: {error}")
+            verdicts[feature] = f"FAILED: {type(error).__name__}: {error}"
     detail = f" with {native.load_cpu().instruction_set()}" if backend.name == "cpp" else ""
-    verdict = "FAILED" if failures else "passed"
-    print(
-        f"{device}: {backend.name}{detail} ({backend.reason}); self-check {verdict}",
-        *failures,
-        sep="\n",
-    )
-    return not failures
+    has_passed = set(verdicts.values()) == {"passed"}
+    verdict = "passed" if has_passed else "FAILED"
+    print(f"{device}: {backend.name}{detail} ({backend.reason}); self-check {verdict}")
+    print(*(f"  {feature}: {each}" for feature, each in verdicts.items()), sep="\n")
+    return has_passed
 
 
 def report() -> int:
@@ -60,12 +59,8 @@ def report() -> int:
     if not _gpus():
         print("cuda: torch sees no GPU")
     if all(passed):
-        copies = (
-            "what is overwritten"
-            if Protection("allow").choose_engine() is native_engine.loaded()
-            else "what it cannot share"
-        )
-        print(f"protect() copies {copies}")
+        is_native = Protection("allow").choose_engine() is native_engine.loaded()
+        print(f"protect() copies {'what is overwritten' if is_native else 'all that is saved'}")
     return int(not all(passed))
 
 
@@ -99,9 +94,7 @@ def build(architectures: Sequence[int]) -> int:
     if not _succeeds(_build_cpu):
         return 1
     groups = [architectures]
-    if (
-        not architectures
-    ):  # Each GPU is built for alone, so that an old one costs no other its build.
+    if not architectures:  # Each GPU is built for alone, so an old one costs no other its build.
         visible = set() if torch.version.hip else set(map(native.architecture_of, _gpus()))
         groups = [[architecture] for architecture in sorted(visible)]
     built = [_succeeds(functools.partial(_build_cuda, group)) for group in groups]

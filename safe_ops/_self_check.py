@@ -1,7 +1,6 @@
 """One real call through each public feature, for ``python -m safe_ops``."""
 
 import contextlib
-import functools
 import io
 from collections.abc import Callable
 
@@ -75,8 +74,7 @@ def _fuse(device: torch.device) -> None:
     model = nn.Sequential(nn.BatchNorm1d(6), nn.SiLU()).to(device)
     wanted = _gradient(model, device, overwrites=False)
     for layer in (fuse(model), modules.SafeBatchNormAct1d(6, device=device, activation="silu")):
-        if not torch.allclose(_gradient(layer, device, overwrites=True), wanted, atol=1e-4):
-            raise RuntimeError("its gradient differs from stock PyTorch's")
+        torch.testing.assert_close(_gradient(layer, device, True), wanted, atol=1e-4, rtol=1e-4)
     backend = backend_for(device)
     if backend.name in ("cpp", "cuda") and not has_norms(device):
         raise RuntimeError("its kernels have failed their check")
@@ -106,17 +104,24 @@ def _diagnose(device: torch.device) -> None:
         raise RuntimeError("it has missed an overwritten tensor")
 
 
-def checks(device: torch.device) -> dict[str, Callable[[], None]]:
-    """By the name of each feature, a function that raises unless it works."""
-    table = {
-        "the ops": _ops,
-        "the Safe modules": _modules,
-        "patch()": _patch,
-        "convert()": _convert,
-        "fuse()": _fuse,
-        "memory_report()": _memory_report,
-        "recompute()": _recompute,
-        "protect()": _protect,
-        "diagnose()": _diagnose,
-    }
-    return {name: functools.partial(check, device) for name, check in table.items()}
+def _backend(device: torch.device) -> None:
+    from ._backend import compile_graph  # It imports much of torch's compiler.
+
+    model = nn.Sequential(nn.BatchNorm1d(6), nn.SiLU()).to(device)
+    got = _gradient(torch.compile(model, backend=compile_graph), device, overwrites=False)
+    torch.testing.assert_close(got, _gradient(model, device, False), atol=1e-4, rtol=1e-4)
+
+
+# By the name of each feature, a function that raises unless it works on a device.
+CHECKS = {
+    "the ops": _ops,
+    "the Safe modules": _modules,
+    "patch()": _patch,
+    "convert()": _convert,
+    "fuse()": _fuse,
+    'torch.compile(backend="safe_ops")': _backend,
+    "memory_report()": _memory_report,
+    "recompute()": _recompute,
+    "protect()": _protect,
+    "diagnose()": _diagnose,
+}

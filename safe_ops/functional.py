@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ._autograd import readers
 from ._kernels import activations
-from ._ops import autograd, checks, compiled, constants, draws, fx, norm, scatter, stock
+from ._ops import autograd, checks, compiled, constants, draws, fx, node, norm, scatter, stock
 from ._ops.attempts import (
     is_served,
     run_dropout,
@@ -141,6 +141,9 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     """
     way, p = Route.EAGER if is_served(input) else route_call("dropout", input), constants.plain(p)
     if way is Route.EAGER and draws.is_covered(input, p, training):
+        out = node.ops.native_dropout(input, p) if input.is_cuda and not inplace else None
+        if out is not None:
+            return out
         return run_dropout("dropout", input, inplace, *draws.draw(input, p, inplace))
     if way is Route.COMPILED and inplace and training:
         compiled.before_write_(input)

@@ -15,6 +15,8 @@ from .harness import BACKENDS, CAN_BUILD, DEVICE, HAS_NATIVE_ENGINE, reseed, use
 
 if DEVICE == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
+# Many tests compare bits, and cuDNN's fastest gradients differ from one run to the next.
+torch.backends.cudnn.deterministic = True
 # Idle OpenMP threads spin by default, and starve the processes that share their cores. The workers,
 # and the processes that tests start, inherit this setting.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")

@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from safe_ops._kernels import backends
+from safe_ops._memory.trial import Trial, Way
 from safe_ops._saved import native, stack
 
 from .forking import run_forked
@@ -74,6 +75,10 @@ def values(*shape, dtype=torch.float32, edges=True):
         picks = special[torch.randint(len(special), shape)]
         x = torch.where(torch.rand(shape) < 0.25, picks, x)
     return x.to(dtype)
+
+
+def measure(model, inputs, keywords, **way):
+    return Trial(model, inputs, keywords, Way(**way)).measure()
 
 
 def saved_bytes(function):

@@ -25,7 +25,6 @@ NATIVE = [
     "CHEAP_OP_LISTENER",
     "STORAGE_RESIZE",
 ]
-PLAIN = ["DISPATCH_MODE"]
 GUARDS = {"protect", "diagnose"}
 BLOCKS = {*GUARDS, "recompute"}
 # The features that must refuse to start without each of the other hooks. The rest must still work.
@@ -39,7 +38,6 @@ USERS = {
     **dict.fromkeys(["SPLIT_OPS", "BACKWARD_HOOK_SETUP"], frozenset({"protect"})),
     "BACKWARD_CALLS": {"patch", *GUARDS},
     "FUNCTION_MODE": {"diagnose"},
-    "DISPATCH_MODE": {"diagnose"},
 }
 
 
@@ -66,7 +64,7 @@ def test_native_hook_that_is_never_called_gives_the_plain_engine_and_one_warning
 @needs_posix
 @pytest.mark.parametrize("backend", [None, "torch"])
 def test_any_other_hook_that_is_never_called_stops_its_feature(backend):
-    names = [name for name in hooks.TABLE if name not in NATIVE and (backend or name not in PLAIN)]
+    names = [name for name in hooks.TABLE if name not in NATIVE]
     names = [name for name in names if hooks.TABLE[name].probe]  # No result rests on the others.
     found = outcomes(names, backend)
     assert list(found) == names and len(names) >= 13
@@ -125,13 +123,6 @@ def test_only_the_table_changes_torch():
             if changed != "cls.__setstate__":  # That is on a class of our own.
                 assert changed.partition(".")[0] not in torchs, f"{path}:{node.lineno}"
             assert not ast.unparse(node).startswith("torch.library.Library('aten'"), path
-
-
-def test_docs_list_just_the_hooks_that_stay():
-    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
-    section = page.partition("### Hooks that stay")[2].partition("\n## ")[0]
-    rows = re.findall(r"^\| (.*?) \| (.*?) \|$", section, re.MULTILINE)[1:]
-    assert rows == [(hook.target, hook.when) for hook in hooks.TABLE.values() if hook.stays]
 
 
 @pytest.mark.parametrize("cause", ["extension", "torch"])

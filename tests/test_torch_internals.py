@@ -6,7 +6,6 @@ import json
 import re
 import sys
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -70,7 +69,7 @@ def within(context, probe):
         return outside, probe()
 
 
-class Recorder(internals.DispatchMode):
+class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.seen = []
@@ -99,28 +98,19 @@ def test_probes_of_transforms_and_tracers():
     assert not internals.has_python_dispatch(x)
 
 
-def test_dispatch_modes_are_hidden_from_and_left_in_any_order():
-    x, lower, upper = torch.ones(2), Recorder(), Recorder()
-    internals.enter_dispatch_mode(lower)
-    x.neg()
-    with upper:
+def test_dispatch_modes_are_hidden_from():
+    x = torch.ones(2)
+    with Recorder() as mode:
         with internals.outside_dispatch_modes(x):
             x.sin()
-        internals.leave_dispatch_mode(lower)
         x.cos()
-    assert (lower.seen, upper.seen) == ([torch.ops.aten.neg.default], [torch.ops.aten.cos.default])
-    assert not internals.in_dispatch_mode()
+    assert mode.seen == [torch.ops.aten.cos.default]
 
 
-def test_versions_below_a_dispatch_mode():
+def test_versions_and_schemas():
     x, op = torch.ones(2), torch.ops.aten._foreach_add_.Scalar
-    with torch._C._AutoDispatchBelowADInplaceOrView():
-        alias = internals.alias_in_dispatch_mode(x)
-        with internals.inner_version_bumps(op):
-            op([x], 1)
-    assert internals.version_of(alias) == 1
     internals.version_bumper()([x])
-    assert internals.version_of(x) == 2
+    assert internals.version_of(x) == 1
     assert list(internals.arguments_of(op)) == [("self", True), ("scalar", False)]
     ops = torch.ops.aten.sin.default, torch.ops.aten.t.default, torch.ops.aten.equal.default
     assert list(map(internals.returns_new_tensor, ops)) == [True, False, False]
@@ -450,21 +440,6 @@ def test_function_modes_are_whole_after_an_interrupt(monkeypatch):
     finally:
         internals.private._set_function_modes([])
     assert found == modes[::-1]
-
-
-@pytest.mark.parametrize("later", ["ours", "foreign", "on another thread"])
-def test_mode_that_ends_before_a_later_one_leaves_no_flag_set(later):
-    is_flagged = torch.utils._python_dispatch.is_in_torch_dispatch_mode
-    first, second = EmptyMode(), EmptyMode()
-    with ThreadPoolExecutor(1) as pool:
-        run = pool.submit if later == "on another thread" else lambda function, *a: function(*a)
-        internals.enter_dispatch_mode(first)
-        run(EmptyMode.__enter__ if later == "foreign" else internals.enter_dispatch_mode, second)
-        pool.submit(int).result()
-        internals.leave_dispatch_mode(first)
-        assert is_flagged()
-        run(internals.leave_dispatch_mode, second)
-    assert not is_flagged() and not internals.in_dispatch_mode()
 
 
 def test_what_fuse_asks_about_a_module_call():

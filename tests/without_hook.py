@@ -3,6 +3,7 @@
 It prints the warnings and errors of each feature.
 """
 
+import functools
 import sys
 import warnings
 
@@ -26,7 +27,11 @@ def outcome(check):
 
 def outcomes_without(name):
     hooks.TABLE[name].install = lambda *_: None
-    checks = _self_check.checks(torch.device("cpu"))
+    checks = {
+        name: functools.partial(check, torch.device("cpu"))
+        for name, check in _self_check.CHECKS.items()
+        if "compile" not in name
+    }
     return {f: outcome(checks[f"{f}()"]) for f in ("patch", "recompute", "protect", "diagnose")}
 
 

@@ -3,6 +3,7 @@
 The name is misspelt in the package's source as it is imported, since torch needs it itself.
 """
 
+import functools
 import importlib.machinery
 import re
 import sys
@@ -48,7 +49,12 @@ def errors_without(name):
     from safe_ops import _self_check
 
     errors = {}
-    for feature, check in {**_self_check.checks(torch.device("cpu")), "in place": in_place}.items():
+    checks = {
+        name: functools.partial(check, torch.device("cpu"))
+        for name, check in _self_check.CHECKS.items()
+        if "compile" not in name
+    }
+    for feature, check in {**checks, "in place": in_place}.items():
         try:
             check()
         except Exception as error:

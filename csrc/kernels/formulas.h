@@ -163,9 +163,9 @@ struct Smooth : Formula {
 
 struct Silu : Smooth {
   static constexpr char kName[] = "silu";
-  SAFE_OPS_CURVE value(V z) { return z / (M::splat(1) + M::exp(-z)); }
+  SAFE_OPS_CURVE value(V z) { return M::quotient(z, M::splat(1) + M::exp(-z)); }
   SAFE_OPS_CURVE gate(V grad, V z) {
-    const V one = M::splat(1), sigmoid = one / (one + M::exp(-z));
+    const V one = M::splat(1), sigmoid = M::quotient(one, one + M::exp(-z));
     return grad * sigmoid * M::fma(z, one - sigmoid, one);
   }
 };
@@ -226,6 +226,12 @@ template <class F>
 constexpr bool kFollowsNorm =
     F::kSmooth || F::kClamps || (F::kSetsBit && !F::kBinary && F::kGate == Gate::kNone);
 
+// NVRTC has no standard library.
+template <class, class>
+constexpr bool kIsSame = false;
+template <class F>
+constexpr bool kIsSame<F, F> = true;
+
 template <class... Fs>
 struct FormulaList {
   static constexpr int kCount = sizeof...(Fs);
@@ -233,7 +239,7 @@ struct FormulaList {
   template <class F>
   static SAFE_OPS_INLINE constexpr int code() {
     int index = 0;
-    (void)((__is_same(F, Fs) || (++index, false)) || ...);
+    (void)((kIsSame<F, Fs> || (++index, false)) || ...);
     return index;
   }
 

@@ -25,11 +25,12 @@ enum Statistic { kCenter, kScale, kOffset, kInvstd, kRemainder, kStatistics };
 // A run is one plane, or one row if inner is 1. In a mask, each run has bytes of its
 // own.
 //
-// Forward: out = act(norm(x) + other), and mask notes where the slope is 1. It writes
-// statistics, and updates mean and var if the source is the batch.
-// Backward: other is the gradient of the output, and out, which may be other, gets that
-// of x. gated gets that of the activation's input. The slope is read from mask if there
-// is one, and is otherwise found again from x.
+// Forward: out = act(norm(x + addend) + other), and mask notes where the slope is 1. It
+// writes statistics, and updates mean and var if the source is the batch. The addend
+// has one value for each sample and channel. It only moves the centers, so no pass
+// reads it. Backward: other is the gradient of the output, and out, which may be other,
+// gets that of x. gated gets that of the activation's input. The slope is read from
+// mask if there is one, and is otherwise found again from x.
 struct Norm {
   Call act;
   DType dtype;
@@ -47,6 +48,7 @@ struct Norm {
   const void *other, *weight, *bias;
   void *mean, *var, *out, *gated, *grad_weight, *grad_bias;
   uint8_t* mask;
+  const void* addend;
 
   SAFE_OPS_INLINE bool trains() const { return source == Source::kBatch; }
   SAFE_OPS_INLINE bool is_smooth() const { return Formulas::is_smooth(act.formula); }
@@ -88,6 +90,12 @@ struct Factors {
   V center, scale, offset, shift, tilt;
 };
 
+template <class W>
+SAFE_OPS_INLINE W median(W a, W b, W c) {
+  const W low = a < b ? a : b, high = a < b ? b : a;
+  return c < low ? low : c > high ? high : c;
+}
+
 // The steps that take one channel of one sample at a time, between the passes over x.
 template <class T>
 struct Channel {
@@ -95,13 +103,15 @@ struct Channel {
   const Norm& n;
   int64_t sample, c;
 
+  SAFE_OPS_INLINE double addend() const {
+    return n.addend ? static_cast<const W*>(n.addend)[sample * n.channels + c] : 0;
+  }
+
   // Squares are summed about this, or a large mean would cancel the variance. It is the
-  // median of three of the set's elements, so that one outlier does no harm. c must be
-  // the set's first channel.
-  SAFE_OPS_INLINE W guess_center() const {
-    const W a = element(44), b = element(110), other = element(202);
-    const W low = a < b ? a : b, high = a < b ? b : a;
-    return other < low ? low : other > high ? high : other;
+  // median of three of the set's elements, so that one outlier does no harm.
+  SAFE_OPS_INLINE W guess_center(int64_t first) const {
+    const Channel lead{n, sample, first};
+    return median(lead.element(44), lead.element(110), lead.element(202)) - W(addend());
   }
 
   // Both of these store the statistics if they are told to. The sums are the set's.
@@ -111,12 +121,13 @@ struct Channel {
     const double spread = squares * (1 / count) - shift * shift;
     const double var = spread < 0 ? 0 : spread;
     const W center = W(guess + shift);
-    if (stores && n.mean) update(n.mean, guess + shift);
+    if (stores && n.mean) update(n.mean, guess + shift + addend());
     if (stores && n.var) update(n.var, var * count / (count - 1));
     return settle(center, guess - center + shift, var, stores);
   }
   SAFE_OPS_INLINE Factors<W> from_running(bool stores) const {
-    return settle(read(n.mean), 0, read(n.var), stores);
+    const double mean = (n.mean ? read(n.mean) : 0) - addend();
+    return settle(W(mean), mean - W(mean), n.var ? read(n.var) : 1, stores);
   }
 
   // Given the set's sums of g * scale, and of that times x - center.
@@ -146,11 +157,13 @@ struct Channel {
   SAFE_OPS_INLINE double set_size() const {
     return double(n.outer * n.group * n.inner);
   }
-  // The one that is at / 256 of the way through each of the set's dimensions.
+  // The one that is at / 256 of the way through each dimension of the set that starts
+  // at this channel.
   SAFE_OPS_INLINE W element(int at) const {
-    const int64_t outer = sample * n.outer + (at * n.outer >> 8);
-    const int64_t run = outer * n.channels + c + (at * n.group >> 8);
-    return widen(static_cast<const T*>(n.x)[run * n.inner + (at * n.inner >> 8)]);
+    const Channel own{n, sample, c + (at * n.group >> 8)};
+    const int64_t run = (sample * n.outer + (at * n.outer >> 8)) * n.channels + own.c;
+    return widen(static_cast<const T*>(n.x)[run * n.inner + (at * n.inner >> 8)]) +
+           W(own.addend());
   }
   SAFE_OPS_INLINE W read(const void* from) const {
     return n.has_narrow_parameters ? widen(static_cast<const T*>(from)[c])

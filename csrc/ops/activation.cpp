@@ -2,6 +2,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/OpMathType.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/native_dropout.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
@@ -204,6 +205,22 @@ at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
   Backward::attach(node, out, inplace, {kept, saved_order});
   watch_as_stock(static_cast<Backward&>(*node).watch, call.formula, inplace, x, out,
                  saved ? *saved : operand);
+  return out;
+}
+
+at::Tensor try_native_dropout(const at::Tensor& x, double p) {
+  if (!is_served(x) || !is_recording() || !x.requires_grad()) return {};
+  const auto node = make_node<MaskBackward>();
+  node->call = {Formulas::code<Dropout>(), 1 / (1 - p), 1 / (1 - p)};
+  node->follows_grad = stocks[node->call.formula].follows_grad;
+  node->set_next_edges(autograd::collect_next_edges(x));
+  at::Tensor out, mask;
+  {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    std::tie(out, mask) = at::native_dropout(x, p, true);
+    mask = spread_mask(mask, false, x.sizes(), order_of(out), {});
+  }
+  Backward::attach(node, out, false, {mask, order_tensor(order_of(out))});
   return out;
 }
 

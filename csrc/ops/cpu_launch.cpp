@@ -2,7 +2,6 @@
 // threads.
 #include "cpu_launch.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
 
@@ -168,24 +167,8 @@ void norm_backward(const Norm& n) {
 
 }  // namespace
 
-const Kernels kernels = {map,  pack,    argmax, put,  pool,         unpool,
-                         fold, nullptr, plan,   norm, norm_backward};
-
-void bernoulli(const at::Generator& generator, double p, uint8_t* flags,
-               int64_t count) {
-  auto* source = generator.get<at::CPUGeneratorImpl>();
-  const std::lock_guard lock(source->mutex_);
-  at::mt19937 engine = source->engine();
-  at::mt19937_data_pod data = engine.data();
-  Twister twister{{}, data.left_ - 1};
-  std::copy(data.state_.begin(), data.state_.end(), twister.state);
-  loops().draw(twister, uint64_t(std::ceil(std::ldexp(p, 53))), flags, count);
-  std::copy_n(twister.state, kTwisterWords, data.state_.begin());
-  data.left_ = twister.unread + 1;
-  data.next_ = kTwisterWords - twister.unread;
-  engine.set_data(data);
-  source->set_engine(engine);
-}
+const Kernels kernels = {map,    pack, argmax, put,  pool,
+                         unpool, fold, plan,   norm, norm_backward};
 
 const char* instruction_set() { return loops().name; }
 

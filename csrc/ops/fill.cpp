@@ -26,9 +26,7 @@ struct FillBackward final : LinearBackward {
     const at::Tensor dense = in_order(grad, order);
     const at::Tensor out =
         spent || !dense.is_same(grad) ? dense : empty_in_order(grad, order);
-    at::Tensor mask = new_bytes(ceil_div(grad.numel(), 8), grad);
-    if (!spread({}, bytes.contiguous(), shape, false, grad.sizes(), order, mask))
-      mask = spread_mask(unfolded(bytes), false, grad.sizes(), order);
+    const at::Tensor mask = spread_mask(unfolded(bytes), false, grad.sizes(), order);
     map({Formulas::code<Select>(), 0, 0}, dense, {}, 1, out, mask);
     return out;
   }
@@ -53,12 +51,9 @@ struct FillBackward final : LinearBackward {
 at::Tensor spread_mask(const at::Tensor& flags, bool invert, at::IntArrayRef sizes,
                        const Order& order, const at::Tensor& folded) {
   const at::Tensor mask = new_bytes(ceil_div(c10::multiply_integers(sizes), 8), flags);
-  const at::Tensor own = unexpanded(flags);
-  if ((folded.defined() || own.sizes() != sizes) &&
-      spread(own, folded, own.sizes(), invert, sizes, order, mask))
-    return mask;
   if (folded.defined())
-    fold(own.logical_not().contiguous().view(at::kByte), 1, folded, false);
+    fold(unexpanded(flags).logical_not().contiguous().view(at::kByte), 1, folded,
+         false);
   const at::Tensor expanded = flags.sizes() == sizes ? flags : flags.expand(sizes);
   int64_t run = 1, outer = is_expanded(expanded) && mask.numel() ? expanded.dim() : 0;
   while (outer > 0 && (run % 8 || run < 2048)) run *= sizes[order[--outer]];

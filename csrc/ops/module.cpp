@@ -1,5 +1,4 @@
 #include "../bindings.h"
-#include "../kernels/cuda/driver.h"
 #include "cpu_launch.h"
 #include "heap.h"
 #include "primitives.h"
@@ -48,19 +47,20 @@ PYBIND11_MODULE(safe_ops_cpu, module) {
 
   kernel("norm", [](std::string_view act, double a, double b, int source,
                     double momentum, double eps, int64_t samples, int64_t group,
-                    bool is_backward, const std::array<Optional, 12>& given) {
+                    bool is_backward, const std::array<Optional, 13>& given) {
     const auto at = [&](int i) { return given[i].value_or(at::Tensor()); };
     const at::DimVector shape = shape_of(given[0].value());
     TORCH_CHECK(shape.size() == 3, "safe_ops: a norm has three dimensions");
-    (is_backward ? norm_backward : norm)({{shape[0], shape[1], shape[2]},
-                                          {code_of(act), a, b},
-                                          Source(source),
-                                          momentum,
-                                          eps,
-                                          samples,
-                                          group},
-                                         {at(0), at(1), at(2), at(3), at(4), at(5),
-                                          at(6), at(7), at(8), at(9), at(10), at(11)});
+    (is_backward ? norm_backward : norm)(
+        {{shape[0], shape[1], shape[2]},
+         {code_of(act), a, b},
+         Source(source),
+         momentum,
+         eps,
+         samples,
+         group},
+        {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), at(9), at(10),
+         at(11), at(12)});
   });
 
   module.def("formulas", [] {
@@ -82,11 +82,6 @@ PYBIND11_MODULE(safe_ops_cpu, module) {
   module.def("set_kernels", [](const std::string& device, uintptr_t address) {
     return uintptr_t(
         set_kernels(c10::Device(device), reinterpret_cast<const Kernels*>(address)));
-  });
-  module.def("cuda_entry_points", cuda::entry_points);
-  module.def("open_driver", [](const std::string& driver, const std::string& torch,
-                               int device, const std::string& cubin) {
-    return uintptr_t(cuda::open_driver(driver, torch, device, cubin));
   });
   bind_autograd(module);
 }

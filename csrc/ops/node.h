@@ -38,6 +38,9 @@ void describe_stock(std::string_view formula, std::optional<std::string> saves,
 at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
                         const at::Tensor& operand, const at::Tensor* saved = nullptr);
 
+// Stock's fused dropout, with its flags packed for backward.
+at::Tensor try_native_dropout(const at::Tensor& x, double p);
+
 at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& index,
                        int64_t k, bool hard, bool inplace);
 
@@ -46,7 +49,7 @@ at::Tensor try_max_pool(const at::Tensor& x, const Window& window, bool ceil_mod
 
 // Any tensor but x may be undefined.
 struct NormInputs {
-  at::Tensor x, weight, bias, residual, mean, var;
+  at::Tensor x, weight, bias, residual, mean, var, addend;
 };
 // The op of stock's that a fused norm stands for. It decides which tensors backward
 // checks, and the strides of the result.
@@ -57,7 +60,7 @@ struct NormOptions {
   int64_t groups;
   double momentum, eps;
   Call act;
-  bool training, inplace, is_marked, saves_exactly;
+  bool training, inplace, is_marked, saves_exactly, keeps_layout;
 };
 at::Tensor try_norm(NormInputs inputs, const NormOptions& options);
 // Whether x is the output of a norm that fuse() has marked, or a sum with one.

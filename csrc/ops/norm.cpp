@@ -1,5 +1,6 @@
 #include "norm.h"
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/OpMathType.h>
 
 #include <bit>
@@ -47,7 +48,8 @@ bool takes(const NormInputs& in, const NormOptions& options) {
   if (!(trains ? eps > 0 : eps >= 0) || (trains && x.numel() == x.size(1)) ||
       (options.groups && !takes_groups(x, options.groups)))
     return false;
-  if (in.mean.defined() != in.var.defined() || !(trains || in.mean.defined()))
+  if (in.mean.defined() != in.var.defined() ||
+      !(trains || in.mean.defined() || options.kind == NormKind::kFrozen))
     return false;
   for (const at::Tensor* running : {&in.mean, &in.var}) {
     if (running->defined() &&
@@ -55,6 +57,11 @@ bool takes(const NormInputs& in, const NormOptions& options) {
          (trains && running->is_inference() && !c10::InferenceMode::is_enabled())))
       return false;
   }
+  const at::DimVector planes{options.groups ? x.size(0) : 1, x.size(1)};
+  if (in.addend.defined() &&
+      !(x.dim() > 2 && is_plain(in.addend) && in.addend.device() == x.device() &&
+        at::is_expandable_to(in.addend.sizes(), planes)))
+    return false;
   // Stock's next op would give other strides to a result that is in both layouts at
   // once, and a sum takes the residual's in the dimensions of size 1. On a GPU, stock's
   // norms differ in what they make of unusual strides.
@@ -83,7 +90,7 @@ at::Tensor contiguous(const at::Tensor& t) {
 // Stock's group and instance norms save such a copy, so the original may be
 // overwritten.
 at::Tensor as_stock_saves(const at::Tensor& x, const NormOptions& options) {
-  if (options.kind != NormKind::kInstance || x.is_contiguous())
+  if (options.kind != NormKind::kInstance || x.is_contiguous() || options.keeps_layout)
     return options.groups ? x.contiguous(x.suggest_memory_format()) : x;
   // With an activation at hand, the layout changes last. Backward then has no need to.
   if (options.act.formula == kNoActivation.formula) return contiguous(x);
@@ -102,7 +109,7 @@ struct NormBackward final : Backward {
   std::vector<int64_t> settings() const override {
     const auto bits = [](double value) { return std::bit_cast<int64_t>(value); };
     return {call.act.formula,    bits(call.act.a), bits(call.act.b), int(call.source),
-            int(parameter_type), call.group,       bits(call.eps)};
+            int(parameter_type), call.group,       bits(call.eps),   call.has_addend};
   }
   NodePointer blank() const override {
     const auto node = make_node<NormBackward>();
@@ -147,12 +154,13 @@ at::Tensor try_norm(NormInputs in, const NormOptions& options) {
   const auto learns = [](const at::Tensor& t) {
     return t.defined() && t.requires_grad();
   };
-  const bool record = is_recording() && (learns(in.x) || learns(in.weight) ||
-                                         learns(in.bias) || learns(in.residual));
+  const bool record =
+      is_recording() && (learns(in.x) || learns(in.weight) || learns(in.bias) ||
+                         learns(in.residual) || learns(in.addend));
   // Backward can find the slope again from x, which is right only while x is exact and
   // unwritten. So it does that only where stock's gradient depends on x as well.
   const bool finds_slope = options.training && options.saves_exactly &&
-                           (learns(in.x) || learns(in.weight)) &&
+                           (learns(in.x) || learns(in.weight) || learns(in.addend)) &&
                            !in.residual.defined();
   const bool is_activated = options.act.formula != kNoActivation.formula;
   const bool keeps_mask = record && is_activated && !finds_slope;
@@ -169,7 +177,7 @@ at::Tensor try_norm(NormInputs in, const NormOptions& options) {
   if (record) {
     node = make_node<NormBackward>();
     node->set_next_edges(
-        autograd::collect_next_edges(in.x, in.weight, in.bias, in.residual));
+        autograd::collect_next_edges(in.x, in.weight, in.bias, in.residual, in.addend));
   }
   const NormCall call = norm_call(in.x, options.groups, options.training,
                                   options.momentum, options.eps, options.act);
@@ -179,11 +187,13 @@ at::Tensor try_norm(NormInputs in, const NormOptions& options) {
     const at::AutoDispatchBelowADInplaceOrView below;
     std::tie(out, statistics, mask) =
         call_norm_operator(in, call, options.groups, keeps_mask);
-    if (is_instance && !out.is_contiguous()) out = contiguous(out);
+    if (is_instance && !options.keeps_layout && !out.is_contiguous())
+      out = contiguous(out);
   }
   if (!record) return out;
 
   node->call = call;
+  node->call.has_addend = in.addend.defined();
   node->parameter_type = *parameter_type;
   node->is_marked = options.is_marked && !is_activated;
   // With fixed statistics and a frozen weight the norm is affine, and needs neither.

@@ -5,7 +5,7 @@
 
 namespace safe_ops {
 
-enum NormEdge { kInputEdge, kWeightEdge, kBiasEdge, kResidualEdge };
+enum NormEdge { kInputEdge, kWeightEdge, kBiasEdge, kResidualEdge, kAddendEdge };
 
 // Only the statistics are always defined. Without a mask, the slope is found from x.
 struct SavedNorm {

@@ -5,6 +5,7 @@
 #include <ATen/ops/native_batch_norm_backward.h>
 #include <ATen/ops/softplus.h>
 #include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
 
 #include "../torch_assumptions.h"
 #include "norm.h"
@@ -93,7 +94,7 @@ class StockNorm {
   explicit StockNorm(const SavedNorm& norm)
       : norm_(norm),
         has_sets_(norm.call.group > 1 || norm.statistics.size(0) > 1),
-        x_(with_usual_strides(norm.x)) {
+        x_(with_usual_strides(norm.call.has_addend ? with_addend() : norm.x)) {
     const auto of_sets = [&](const at::Tensor& t) {
       return t.slice(1, 0, {}, norm.call.group).reshape(-1);
     };
@@ -135,6 +136,13 @@ class StockNorm {
     if (!is_recording() || norm_.edges.empty() || !norm_.edges[edge].is_valid())
       return values;
     return values.add(zeros_with(norm_.edges[edge], values));
+  }
+  // Up to a constant for each set, the addend is what sets its channels' centers apart.
+  at::Tensor with_addend() const {
+    const at::Tensor centers = row(kCenter).unflatten(1, {-1, norm_.call.group});
+    const at::Tensor addend = centers.narrow(2, 0, 1).sub(centers).flatten(1);
+    return norm_.x.add(broadcastable(with_history(addend, kAddendEdge), norm_.x.dim()))
+        .to(norm_.x.scalar_type());
   }
   at::Tensor in_sets(const at::Tensor& t) const {
     return t.to(mean_.scalar_type()).reshape({1, mean_.size(0), -1});
@@ -203,11 +211,8 @@ at::Tensor gated(const at::Tensor& grad, const SavedNorm& norm) {
   return anchored(out, norm.edges, bits);
 }
 
-}  // namespace
-
-void norm_gradients(const at::Tensor& incoming, const SavedNorm& norm,
-                    Backward::Wanted wanted, autograd::variable_list& results) {
-  RECORD_FUNCTION("safe_ops::fused_norm_backward", c10::ArrayRef<const c10::IValue>{});
+void all_but_the_addends(const at::Tensor& incoming, const SavedNorm& norm,
+                         Backward::Wanted wanted, autograd::variable_list& results) {
   if (kernels_take(incoming)) {
     const at::AutoDispatchBelowADInplaceOrView below;
     Launch launch(incoming, norm);
@@ -234,6 +239,21 @@ void norm_gradients(const at::Tensor& incoming, const SavedNorm& norm,
     results[kInputEdge] = grad.mul(scale).to(grad.scalar_type());
     if (wanted[kBiasEdge]) results[kBiasEdge] = channel_sums(grad);
   }
+}
+
+}  // namespace
+
+void norm_gradients(const at::Tensor& grad, const SavedNorm& norm,
+                    Backward::Wanted wanted, autograd::variable_list& results) {
+  RECORD_FUNCTION("safe_ops::fused_norm_backward", c10::ArrayRef<const c10::IValue>{});
+  // Where each channel loses its own mean, an addend has no effect.
+  const bool cancels = norm.trains() && norm.call.group == 1 && !is_recording();
+  const bool sums = wanted[kAddendEdge] && !cancels;
+  all_but_the_addends(grad, norm, wanted | Backward::Wanted(sums << kInputEdge),
+                      results);
+  if (wanted[kAddendEdge])  // The engine sums this to the addend's shape.
+    results[kAddendEdge] = sums ? results[kInputEdge].flatten(2).sum(2)
+                                : at::zeros_like(norm.statistics.select(1, kCenter));
   for (size_t i = 0; i < results.size(); ++i)
     if (!wanted[i]) results[i].reset();
 }

@@ -14,26 +14,29 @@ NormResults fused_norm(const at::Tensor& x, const Optional& weight,
                        const Optional& bias, const Optional& mean, const Optional& var,
                        bool training, double momentum, double eps, int64_t formula,
                        double a, double b, const Optional& residual, bool keeps_mask,
-                       int64_t groups) {
+                       int64_t groups, const Optional& addend) {
   TORCH_CHECK(x.dim() >= 2 && (!residual || residual->sizes() == x.sizes()),
               "safe_ops: cannot normalise a tensor of shape ", x.sizes());
   const Order order = norm_order(x);
   const NormCall call =
       norm_call(x, groups, training, momentum, eps, {int(formula), a, b});
   const int64_t channels = x.size(1);
+  const at::ScalarType wide = at::toOpMathType(x.scalar_type());
   const at::Tensor none, dense = in_order(x, order),
                          mask = new_bytes(keeps_mask ? call.mask_bytes(dense) : 0, x);
-  const NormTensors t{.x = dense,
-                      .statistics = allocate({call.samples, kStatistics, channels},
-                                             {kStatistics * channels, channels, 1}, x,
-                                             at::toOpMathType(x.scalar_type())),
-                      .other = residual ? in_order(*residual, order) : none,
-                      .weight = weight.value_or(none),
-                      .bias = bias.value_or(none),
-                      .mean = mean.value_or(none),
-                      .var = var.value_or(none),
-                      .out = empty_in_order(x, order),
-                      .mask = keeps_mask ? mask : none};
+  const NormTensors t{
+      .x = dense,
+      .statistics = allocate({call.samples, kStatistics, channels},
+                             {kStatistics * channels, channels, 1}, x, wide),
+      .other = residual ? in_order(*residual, order) : none,
+      .weight = weight.value_or(none),
+      .bias = bias.value_or(none),
+      .mean = mean.value_or(none),
+      .var = var.value_or(none),
+      .out = empty_in_order(x, order),
+      .mask = keeps_mask ? mask : none,
+      .addend = addend ? addend->to(wide).expand({call.samples, channels}).contiguous()
+                       : none};
   norm(call, t);
   return {t.out, t.statistics, mask};
 }
@@ -42,10 +45,11 @@ NormResults without_update(const at::Tensor& x, const Optional& weight,
                            const Optional& bias, const Optional& mean,
                            const Optional& var, bool training, double momentum,
                            double eps, int64_t formula, double a, double b,
-                           const Optional& residual, bool keeps_mask, int64_t groups) {
+                           const Optional& residual, bool keeps_mask, int64_t groups,
+                           const Optional& addend) {
   TORCH_CHECK(!training || !(mean || var), "safe_ops: this overload updates nothing");
   return fused_norm(x, weight, bias, mean, var, training, momentum, eps, formula, a, b,
-                    residual, keeps_mask, groups);
+                    residual, keeps_mask, groups, addend);
 }
 
 // Repeats a forward from its statistics.
@@ -93,7 +97,8 @@ void define_norm_operators() {
   const std::string first = "(Tensor input, Tensor? weight, Tensor? bias, ";
   const std::string last =
       ", bool training, float momentum, float eps, int formula, "
-      "float a, float b, Tensor? residual, bool keeps_mask, int groups) "
+      "float a, float b, Tensor? residual, bool keeps_mask, int groups, "
+      "Tensor? addend) "
       "-> (Tensor, Tensor, Tensor)";
   define_operator("fused_norm" + first + "Tensor? mean, Tensor? var" + last,
                   without_update);
@@ -115,7 +120,8 @@ NormResults call_norm_operator(const NormInputs& in, const NormCall& call,
   return (trains && in.mean.defined() ? updating : reading)
       .call(in.x, if_defined(in.weight), if_defined(in.bias), if_defined(in.mean),
             if_defined(in.var), trains, call.momentum, call.eps, call.act.formula,
-            call.act.a, call.act.b, if_defined(in.residual), keeps_mask, groups);
+            call.act.a, call.act.b, if_defined(in.residual), keeps_mask, groups,
+            if_defined(in.addend));
 }
 
 }  // namespace safe_ops

@@ -38,13 +38,12 @@ void run_checked(const NormCall& call, const NormTensors& t, bool is_backward) {
   Norm n = planned(device, call, t.x);
   TORCH_CHECK(is_backward ? t.other.defined() : t.out.defined(),
               "safe_ops: a norm lacks its output or its gradient");
-  TORCH_CHECK(is_backward || n.trains() || n.source == Source::kSaved ||
-                  (t.mean.defined() && t.var.defined()),
-              "safe_ops: a norm lacks its running statistics");
   const at::ScalarType type = t.x.scalar_type(), wide = at::toOpMathType(type);
   device.check("statistics", t.statistics, wide, n.samples * kStatistics * n.channels);
   for (const at::Tensor* values : {&t.other, &t.out, &t.gated})
     if (values->defined()) device.check("an operand", *values, type, n.count());
+  if (t.addend.defined())
+    device.check("addend", t.addend, wide, n.samples * n.channels);
   if (t.mask.defined())
     device.check("mask", t.mask, at::kByte, most(n.mask_bytes(), t.mask.numel()));
   const auto parameters = {&t.weight, &t.bias,        &t.mean,
@@ -67,6 +66,7 @@ void run_checked(const NormCall& call, const NormTensors& t, bool is_backward) {
     take(n.mask, t.mask, !is_backward);
     take(n.x, t.x, false), take(n.other, t.other, false);
     take(n.weight, t.weight, false), take(n.bias, t.bias, false);
+    take(n.addend, t.addend, false);
   };
   for (const bool writable : {true, false}) {
     each_pointer([&]<class P>(P*& field, const at::Tensor& tensor, bool is_written) {

@@ -36,15 +36,9 @@ void put_ones_(const at::Tensor& x, const at::Tensor& winners, int64_t dim,
   torch::autograd::impl::bump_version(x);
 }
 
-void draw(const at::Tensor& flags, double p, std::optional<at::Generator> generator) {
-  bernoulli(flags, p, generator.value());
-}
-
 }  // namespace
 
 void define_operators() {
-  define_operator("bernoulli_(Tensor(a!) flags, float p, Generator? generator) -> ()",
-                  draw);
   define_operator(
       "map_into(Tensor input, Tensor? other, Tensor? gate, Tensor(a!) result, "
       "int formula, float a, float b, bool keeps_mask) -> Tensor?",

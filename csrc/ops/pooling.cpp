@@ -127,6 +127,8 @@ at::Tensor try_max_pool(const at::Tensor& input, const Window& window, bool ceil
                             windows_along(0, x.size(2), window, ceil_mode),
                             windows_along(1, x.size(3), window, ceil_mode)};
   if (!sizes[2] || !sizes[3] || window[0][0] * window[0][1] >= kMostPlaces) return {};
+  if (!x.is_cpu() && !Pooling{window, at::DimVector(x.sizes()), sizes}.suits_gpu())
+    return {};
 
   RECORD_FUNCTION("safe_ops::max_pool", (std::array<c10::IValue, 1>{x}),
                   at::sequence_number::peek());

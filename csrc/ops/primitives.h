@@ -10,6 +10,8 @@
 #include <optional>
 #include <string_view>
 
+#include <c10/util/accumulate.h>
+
 #include "../kernels/kernels.h"
 
 namespace safe_ops {
@@ -46,12 +48,10 @@ void map(const Call& call, const at::Tensor& x, const at::Tensor& other, int64_t
          const at::Tensor& out, const at::Tensor& mask);
 void pack(const at::Tensor& flags, bool invert, const at::Tensor& mask);
 
-// flags.bernoulli_(p, generator) on the CPU, where stock draws from its Mersenne
-// Twister.
-void bernoulli(const at::Tensor& flags, double p, const at::Generator& generator);
-
 // shape is [outer, size, inner], of x or out. index is [outer, k, inner].
-void argmax(const at::Tensor& x, at::IntArrayRef shape, const at::Tensor& index);
+// If it is asked to, argmax returns a copy of x where it can make one in the same pass.
+at::Tensor argmax(const at::Tensor& x, at::IntArrayRef shape, const at::Tensor& index,
+                  bool copies = false);
 void put(const at::Tensor& out, at::IntArrayRef shape, const at::Tensor& index,
          double value);
 
@@ -60,6 +60,12 @@ using Window = std::array<std::array<int64_t, 2>, 4>;
 struct Pooling {
   Window window;
   at::DimVector large, small;  // Each is [planes, height, width, channels].
+
+  bool suits_gpu() const {
+    return window[3][0] == 1 && window[3][1] == 1 &&
+           c10::multiply_integers(large) < 1 << 30 &&
+           c10::multiply_integers(small) < 1 << 30;
+  }
 };
 void pool(const at::Tensor& x, const Pooling& pooling, bool relu, const at::Tensor& out,
           const at::Tensor& places);
@@ -67,13 +73,6 @@ void unpool(const at::Tensor& grad, const at::Tensor& places, const Pooling& poo
             const at::Tensor& out);
 void fold(const at::Tensor& places, int64_t bits, const at::Tensor& packed,
           bool unfolds);
-
-// On a GPU: the mask of contiguous flags, broadcast to these sizes and read in this
-// order. kernels.h describes packed. Either it or flags may be undefined. It returns
-// false if the device has no such kernel, or the broadcast is too intricate for it.
-bool spread(const at::Tensor& flags, const at::Tensor& packed,
-            at::IntArrayRef own_sizes, bool invert, at::IntArrayRef sizes,
-            at::IntArrayRef order, const at::Tensor& mask);
 
 // A fused norm, on tensors of the shape [samples * outer, channels, inner].
 // kernels/norm.h says what each one is, and which may be undefined.
@@ -83,13 +82,14 @@ struct NormCall {
   Source source;
   double momentum, eps;
   int64_t samples = 1, group = 1;
+  bool has_addend = false;
 
   bool is_batch_norm() const { return samples == 1 && group == 1; }
   int64_t mask_bytes(const at::Tensor& x) const;
 };
 struct NormTensors {
   at::Tensor x, statistics, other, weight, bias, mean, var, out, gated, grad_weight,
-      grad_bias, mask;
+      grad_bias, mask, addend;
 };
 void norm(const NormCall& call, const NormTensors& tensors);
 void norm_backward(const NormCall& call, const NormTensors& tensors);

@@ -140,11 +140,12 @@ PyObject* serves(PyObject*, PyObject* const* args, Py_ssize_t count) {
 // Its one caller is fused_norm() in safe_ops/_ops/norm.py.
 PyObject* run_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
   HANDLE_TH_ERRORS
-  TORCH_CHECK_TYPE(count == 17, "fused_norm() takes 17 arguments");
+  TORCH_CHECK_TYPE(count == 19, "fused_norm() takes 19 arguments");
   NormInputs in;
   NormOptions options{};
   int64_t kind = 0;
-  for (at::Tensor* t : {&in.x, &in.weight, &in.bias, &in.residual, &in.mean, &in.var})
+  for (at::Tensor* t :
+       {&in.x, &in.weight, &in.bias, &in.residual, &in.mean, &in.var, &in.addend})
     if (!read_optional(*args++, *t)) Py_RETURN_NONE;
   for (int64_t* integer : {&kind, &options.groups})
     if (!read_integer(*args++, *integer) || *integer < 0) Py_RETURN_NONE;
@@ -154,7 +155,7 @@ PyObject* run_norm(PyObject*, PyObject* const* args, Py_ssize_t count) {
        {&options.act.a, &options.act.b, &options.momentum, &options.eps})
     if (!read_number(*args++, *number)) Py_RETURN_NONE;
   for (bool* flag : {&options.inplace, &options.training, &options.is_marked,
-                     &options.saves_exactly}) {
+                     &options.saves_exactly, &options.keeps_layout}) {
     if (!PyBool_Check(*args)) Py_RETURN_NONE;
     *flag = *args++ == Py_True;
   }
@@ -297,6 +298,7 @@ void bind_autograd(py::module_& module) {
                                   fast("may_be_saved", serves<may_be_saved>),
                                   {}};
   if (PyModule_AddFunctions(module.ptr(), methods)) throw py::error_already_set();
+  module.def("native_dropout", torch::wrap_pybind_function_no_gil(try_native_dropout));
   module.def("serve", [](const std::string& device, bool served) {
     serve(c10::Device(device), served);
   });

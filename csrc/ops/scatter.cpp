@@ -110,7 +110,8 @@ at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& given
     const Order own = order_of(x);
     index = allocate(shape, dense_strides(shape, own), x, at::kLong);
     const at::AutoDispatchBelowADInplaceOrView below;
-    argmax(in_order(x, own), lines_in(x.sizes(), dim, own), index);
+    out = argmax(in_order(x, own), lines_in(x.sizes(), dim, own), index,
+                 !inplace && !hard && x.is_contiguous());
   }
   const int64_t index_bytes = index.numel() * c10::elementSize(narrowest(x.size(dim)));
   if (record && !hard && x.numel() < 8 * index_bytes) {  // A mask is smaller.
@@ -131,7 +132,8 @@ at::Tensor try_scatter(const at::Tensor& x, int64_t dim, const at::Tensor& given
   {
     const at::AutoDispatchBelowADInplaceOrView below;
     if (record && !hard) kept = index.to(narrowest(x.size(dim)), false, true);
-    out = inplace ? x : hard ? empty_in_order(x, order) : copied(x, order);
+    if (!out.defined())
+      out = inplace ? x : hard ? empty_in_order(x, order) : copied(x, order);
     if (inplace) {
       call_put_ones(x, for_each_line(index, x, dim), dim, hard);
     } else {

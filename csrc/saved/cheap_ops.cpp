@@ -173,7 +173,7 @@ void record_map(const Stack& stack, c10::function_ref<void()> run) {
 }
 
 void record_fused_norm(const Stack& stack, c10::function_ref<void()> run) {
-  const Stack given = torch::jit::last(stack, 14).vec();
+  const Stack given = torch::jit::last(stack, 15).vec();
   contents::record(with_second(given[0], given[11]), [&](bool wanted) {
     run();
     if (!wanted) return Made{};

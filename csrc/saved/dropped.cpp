@@ -246,6 +246,7 @@ std::shared_ptr<Dropped> Dropped::make(const at::Tensor& t, bool is_held) {
                        contents->recipe->moved <= 2 * contents->bytes;
   if (!can || plan.added * (is_join ? 1 : 2) > contents->bytes) {
     if (!is_held) {
+      if (!contents->is_kept && t.grad_fn()) tally.second += contents->bytes;
       contents->is_kept = contents->is_saved = true;
       if (!contents->is_planned) contents->recipe.reset(), contents->depth = 0;
       return nullptr;
@@ -257,7 +258,8 @@ std::shared_ptr<Dropped> Dropped::make(const at::Tensor& t, bool is_held) {
   std::shared_ptr<Dropped> dropped(new Dropped(contents, t));
   if (plan.steps.empty() || !escapes::kHearsEveryPointer)
     dropped->checksum_ = Checksum(twin_of(storage_of(t)), dropped->region_.span);
-  ++contents->savers;
+  if (!contents->savers++ && !plan.steps.empty())
+    tally.first += contents->bytes - plan.added;
   dropped->forward_ = Forward::on(contents::stream_of(t));
   for (Contents* step : plan.steps)
     if (!std::exchange(step->is_planned, true))

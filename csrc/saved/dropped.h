@@ -9,6 +9,9 @@ namespace safe_ops::saved {
 
 struct Forward;
 
+// The bytes that this thread has dropped so far, less their sources, and has kept.
+inline thread_local std::pair<int64_t, int64_t> tally;
+
 class Dropped {
  public:
   // Null if it must be kept, which later tensors may then count on.

@@ -20,10 +20,8 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 
 std::atomic<int64_t> users{0};  // Records.
-std::atomic<bool> is_careful{
-    false};  // Even a write to what nothing saved gets its site.
-
-thread_local const std::string* last_name = nullptr;
+// Even a write to what nothing saved then gets its site.
+std::atomic<bool> is_careful{false};
 
 // An argument that the running op changes.
 struct Target {
@@ -255,8 +253,6 @@ struct Kernel final : c10::OperatorKernel {
       return op.redispatchBoxed(keys, stack);
     Scope scope(roles.trust, op.hasKernelForDispatchKey(DispatchKey::ADInplaceOrView) &&
                                  roles.trust == Trust::kTorch);
-    if (scope.is_outermost() && roles.trust == Trust::kTorch)
-      last_name = &op.operator_name().name;
     collect(scope, roles, arguments);
     if (!scope.targets.empty()) scope.announce();
     op.redispatchBoxed(keys, stack);
@@ -382,8 +378,6 @@ void around_write(const at::Tensor& t, c10::function_ref<void()> write) {
   scope.announce();
   write();
 }
-
-std::string last_op() { return last_name ? *last_name : ""; }
 
 bool vouches_for(c10::StorageImpl* storage) {
   Scope* scope = Scope::innermost;

@@ -30,9 +30,6 @@ void release();
 // The same for a write that no dispatcher sees, which must also move the version.
 void around_write(const at::Tensor& t, c10::function_ref<void()> write);
 
-// The last of torch's ops to write on this thread, such as "aten::relu_". For messages.
-std::string last_op();
-
 // Whether a writable pointer is going to a kernel that writes only what its schema
 // declares. If so, the storage's callback is set again when that op ends.
 bool vouches_for(c10::StorageImpl* storage);

@@ -181,7 +181,6 @@ PYBIND11_MODULE(safe_ops_saved, module) {
   module.def("has_records", stale_reads::has_records);
   module.def("count_draws", [] { return draws::count; });
   module.def("count_overwrites", [] { return Watch::overwrites.load(); });
-  module.def("last_op", listener::last_op);
   module.def("watch", [](const at::Tensor& t, const std::shared_ptr<CopyLog>& copies,
                          bool keeps) {
     return hold(t, copies, keeps ? Purpose::kKeep : Purpose::kObserve);

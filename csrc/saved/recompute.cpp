@@ -131,6 +131,7 @@ void bind_recompute(py::module_& module) {
     listener::hear_cheap_ops(replays);
   });
   module.def("treat_cpu_as_gpu", [](bool does) { Checksum::treats_cpu_as_gpu = does; });
+  module.def("tally", [] { return tally; });
   module.def("hear_softmax", softmax::install);
   module.def("start_recording", contents::start);
   module.def("stop_recording", contents::stop);

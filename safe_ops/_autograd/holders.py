@@ -41,25 +41,23 @@ class Holders:
     def __init__(self, roots: Sequence[Any], first: int) -> None:
         """No node before the one numbered first can have saved a tensor that is asked about."""
         self._roots, self._seen = roots, set[Any]()
+        self._is_own: bool | None = None
         self._saved: dict[int, dict[int, Tensor]] = {}  # By storage, and then by identity.
         for tensor in _saved_by(graph.walk(graph.nodes_of(roots), self._seen, first)):
             for each in (tensor, internals.base_of(tensor)):
                 self._saved.setdefault(storage_of(each), {})[id(each)] = each
-
-    @functools.cached_property
-    def _runs_python(self) -> bool:
-        functions, tables, is_whole = graph.python_code_under(self._roots)
-        hooks = (hook for table in tables for hook in table.values())
-        is_own = all(map(is_ours, functions)) and all(type(h) is graph.OwnHook for h in hooks)
-        return not (is_whole and is_own)
-
-    @functools.cached_property
-    def _borrowed(self) -> list[tuple[int, int]]:
-        """The storages that NumPy or DLPack could have made, with their addresses."""
+        # The storages that NumPy or DLPack could have made, with their addresses.
         firsts = ((key, next(iter(tensors.values()))) for key, tensors in self._saved.items())
-        return [
+        self._borrowed = [
             (k, internals.address_of(t)) for k, t in firsts if not t.untyped_storage().resizable()
         ]
+
+    def _runs_python(self) -> bool:
+        if self._is_own is None:
+            functions, tables, is_whole = graph.python_code_under(self._roots)
+            hooks = (type(hook) is graph.OwnHook for table in tables for hook in table.values())
+            self._is_own = is_whole and all(map(is_ours, functions)) and all(hooks)
+        return not self._is_own
 
     def has_alias(self, memory: Tensor, version: int) -> bool:
         """Whether a node has saved it through a tensor that has another version counter."""
@@ -76,4 +74,4 @@ class Holders:
         others = internals.tensors_on(memory.untyped_storage()) - len(saved) - 1
         if others > 0 and len(self._seen) >= graph.MOST_NODES:  # Any of them could be an alias.
             return True
-        return (others > 0 or _references(saved) > _references_from_graph()) and self._runs_python
+        return (others > 0 or _references(saved) > _references_from_graph()) and self._runs_python()

@@ -72,6 +72,10 @@ _unmet: "weakref.WeakSet[Watch]" = weakref.WeakSet()  # No block has come since 
 _backwards: set[object] = set()
 
 
+def latest_block() -> int:
+    return _thread.latest_block
+
+
 def note_block() -> None:
     """One has begun or ended. It could have any tensor, even one that another thread has made."""
     _thread.latest_block = internals.next_sequence_number()

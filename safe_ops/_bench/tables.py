@@ -13,11 +13,3 @@ def table_row(*cells: str | float | None) -> None:
         for cell in cells
     ]
     print("| " + " | ".join(texts) + " |", flush=True)
-
-
-def against(figure: float, target: float | None, *, at_least: bool = False) -> str:
-    """A figure beside its target, which is an upper bound unless it is said to be a lower one."""
-    if target is None:
-        return f"{figure:.2f}"
-    is_missed = figure < target if at_least else figure > target
-    return f"{figure:.2f} ({target}{' MISSED' * is_missed})"

@@ -85,9 +85,3 @@ def race_in_full(
         name: Seconds(*map(statistics.median, zip(*times, strict=True)))
         for name, times in samples.items()
     }
-
-
-def race(
-    rivals: Mapping[str, Work], seconds: float, device: torch.device | str
-) -> dict[str, float]:
-    return {name: times.total for name, times in race_in_full(rivals, seconds, device).items()}

@@ -3,7 +3,7 @@
 from . import first_use
 from .cache import build_into, describe_cache, find, forget_failures, obtain
 from .loading import load_module, open_library
-from .targets import cpu_target, cuda_target, nvrtc_target, saved_target
+from .targets import cpu_target, cuda_target, launcher_target, nvrtc_target, saved_target
 from .tools import BuildError, Unsupported
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "find",
     "first_use",
     "forget_failures",
+    "launcher_target",
     "load_module",
     "nvrtc_target",
     "obtain",

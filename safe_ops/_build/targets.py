@@ -29,6 +29,7 @@ ISA_FLAGS = {
 }
 _FAMILIES = {"x86_64": ("avx2", "avx512"), "aarch64": ("neon",), "arm64": ("neon",)}
 _TARGETING = ("-gencode", "-arch")
+_CUDA_FOLDERS = ("kernels", "kernels/cuda")
 _SHARED = ("-fPIC", "-fvisibility=hidden")
 
 
@@ -44,7 +45,7 @@ class Unit:
 @dataclass(frozen=True)
 class Target:
     name: str
-    folders: tuple[str, ...]  # Of csrc/, whose own headers every target may read too.
+    folders: tuple[str, ...]  # Of csrc/, each without the folders in it. csrc/ itself counts too.
     units: tuple[Unit, ...]
     link_flags: tuple[str, ...]
     variant: str = ""
@@ -54,8 +55,7 @@ class Target:
     def stem(self) -> str:
         """The name and a digest of all that the binary depends on, save its variant."""
         digest = hashlib.sha256()
-        nested = [path for folder in self.folders for path in (SOURCES / folder).rglob("*")]
-        for path in sorted([*SOURCES.glob("*"), *nested]):
+        for path in sorted(p for name in ("", *self.folders) for p in (SOURCES / name).glob("*")):
             if path.suffix in (".h", ".cpp", ".cu"):
                 digest.update(path.read_bytes())
         flags = [[f for f in u.flags if not f.startswith(_TARGETING)] for u in self.units]
@@ -121,15 +121,20 @@ def cpu_target() -> Target:
         Unit(("kernels/cpu/loops.cpp",), (*loop_flags(isa), *_SHARED))
         for isa in ("plain", *_FAMILIES.get(platform.machine(), ()))
     ]
-    driver = Unit(("kernels/cuda/driver.cpp",), flags)
-    link = (*_TORCH_LIBRARIES, *_FROM_PYTHON, "-ldl")
-    return Target("cpu", ("kernels", "ops"), (heavy, *loops, driver), link)
+    link = (*_TORCH_LIBRARIES, *_FROM_PYTHON)
+    return Target("cpu", ("kernels", "kernels/cpu", "ops"), (heavy, *loops), link)
+
+
+def launcher_target() -> Target:
+    """The host's side of NVRTC's kernels."""
+    unit = Unit(("kernels/cuda/driver.cpp",), (*_torch_flags(), "-O1", *_SHARED), True)
+    return Target("launcher", _CUDA_FOLDERS, (unit,), ("-ldl",))
 
 
 def nvrtc_target(architecture: int, program: str) -> Target:
-    """The same kernels as ``cuda_target``, as a cubin for csrc/kernels/cuda/driver.h."""
+    """The same kernels as ``cuda_target``, as a cubin for the launcher."""
     flags = "-std=c++17", "-fmad=false", "-default-device", f"-arch=sm_{architecture}"
-    return Target("nvrtc", ("kernels",), (Unit((), flags),), (), f"-sm{architecture}", program)
+    return Target("nvrtc", _CUDA_FOLDERS, (Unit((), flags),), (), f"-sm{architecture}", program)
 
 
 def cuda_target(architectures: Iterable[int] = ()) -> Target:
@@ -143,4 +148,4 @@ def cuda_target(architectures: Iterable[int] = ()) -> Target:
         Unit(("ops/cuda_stream.cpp",), (*_torch_flags(), shared), True),
     )
     variant = "".join(f"-sm{a}" for a in archs)
-    return Target("cuda", ("kernels", "ops"), units, ("-lc10", "-lc10_cuda"), variant)
+    return Target("cuda", (*_CUDA_FOLDERS, "ops"), units, ("-lc10", "-lc10_cuda"), variant)

@@ -45,9 +45,8 @@ def _note_write(site: int) -> None:
 
 def _prepare(engine: Engine) -> list[tuple[list[hooks.Hook], Trial]]:
     sites.write_listeners.add(_note_write)
-    own = [hooks.FUNCTION_MODE, *engine.hooks_for_diagnose()]
     trial = needs.trial("diagnose", functools.partial(_Diagnosis, False), engine)
-    return [*protecting.prepare(engine, cures=False), (own, trial)]
+    return [*protecting.prepare(engine, cures=False), ([hooks.FUNCTION_MODE], trial)]
 
 
 class _Diagnosis(Policy):
@@ -71,17 +70,15 @@ class _Diagnosis(Policy):
     def use(self, engine: Engine) -> None:
         super().use(engine)
         self._protection.engine, self._protection.copies = engine, self.copies
-        self._writes = engine.new_write_log()
 
-    def enter(self) -> tuple[calls.Calls, Callable[[], None]]:
+    def enter(self) -> calls.Calls:
         mode = calls.Calls(self)
         node_lines.skip()
         mode.install()
-        return mode, self._writes.start()
+        return mode
 
-    def exit(self, token: tuple[calls.Calls, Callable[[], None]]) -> None:
-        token[0].remove()
-        token[1]()
+    def exit(self, token: calls.Calls) -> None:
+        token.remove()
 
     def report(self, error: InplaceError) -> None:
         """Raise a fault that can be cured, unless it is to be."""
@@ -101,29 +98,27 @@ class _Diagnosis(Policy):
     @internals.never_compiled
     def pack(self, tensor: Tensor, keeps: bool = True) -> SavedTensor:
         with internals.without_torch_function():
-            saved = SavedTensor(self.hold(tensor, keeps), tensor, self._writes)
+            saved = SavedTensor(self.hold(tensor, keeps), tensor)
             saved.has_changed = self.watch_unheard(tensor)
         node_lines.note(self.engine.now, saved.saved_site)
         return saved
 
     def watch_unheard(self, tensor: Tensor) -> Callable[[], bool]:
         """Where the engine cannot hear an extension's write, a checksum finds it afterwards."""
-        if not (
-            self.engine.misses_extensions and storage_of(tensor) and records.can_compare(tensor)
-        ):
+        is_needed = self.engine.misses_extensions and storage_of(tensor)
+        if not (is_needed and records.can_compare(tensor)):
             return bool
-        memory, before = weakref.ref(tensor.untyped_storage()), records.checksum(tensor)
+        unobserved, size = self.engine.unobserved, tensor.untyped_storage().nbytes()
+        memory, before = weakref.ref(tensor.untyped_storage()), unobserved(records.checksum)(tensor)
+        like = tensor.detach().new_empty(0)
         place = tensor.storage_offset(), tensor.shape, tensor.stride()
-        like, size = tensor.new_empty(0).detach(), tensor.untyped_storage().nbytes()
 
         def has_changed() -> bool:
             if (storage := memory()) is None or storage.nbytes() != size:
                 return False
-            return not torch.equal(
-                records.checksum(like.new_empty(0).set_(storage, *place)), before
-            )
+            return not records.checksum(like.new_empty(0).set_(storage, *place)).equal(before)
 
-        return has_changed
+        return unobserved(has_changed)
 
     def _is_at_fault(
         self, saved: SavedTensor, copy: Tensor | None, unpacked: Unpacked | None
@@ -159,7 +154,7 @@ class _Diagnosis(Policy):
         elif saved.may_be_overwritten and copy is not None:
             return records.restored(record, copy)
         is_unheard = copy is None and not (record.is_unread or unpacked) and saved.has_changed()
-        if is_unheard and not exemptions.is_exempt(record, True, lambda: True):
+        if is_unheard and exemptions.is_exempt(record, True, lambda: True) is False:
             raise saved.error()  # There is no copy to go on with.
         return unpacked.tensor if unpacked else record.live()
 
@@ -327,7 +322,7 @@ class _Diagnosis(Policy):
             if found := lost.get(storage_of(tensor)):
                 raise found[1].error(found[0])
 
-        with observation.Reads(on_read):
+        with observation.Reads(self.engine, on_read):
             return backward(*grads)
 
 

@@ -59,9 +59,9 @@ class Reads(internals.PassiveMode):
         "|new_(empty|zeros|ones|full)|(empty|zeros|ones|full)_like|(view|reshape|expand|type)_as"
     )
 
-    def __init__(self, on_read: Callable[[Tensor], None]) -> None:
+    def __init__(self, engine: Engine, on_read: Callable[[Tensor], None]) -> None:
         super().__init__()
-        self._on_read = on_read
+        self._engine, self._on_read = engine, on_read
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -76,7 +76,8 @@ class Reads(internals.PassiveMode):
             inputs = inputs[:1] if name.endswith("_as") else []
         with internals.without_torch_function():
             given = [(t, version_or_zero(t)) for t in inputs if storage_of(t)]
-        result = func(*args, **kwargs)
+        with self._engine.attributing(inputs):
+            result = func(*args, **kwargs)
         with internals.without_torch_function():
             for tensor, version in given:
                 # A buffer that backward fills, or adds to, is meant to be as it is now.
@@ -112,7 +113,7 @@ class Observed:
             return function(*arguments)
         # If what it has saved is unchanged as it starts, any later write is its own.
         checked = {storage for storage, has_moved in self._saved if not has_moved()}
-        mode = Reads(lambda t: None if storage_of(t) in checked else self._on_read(t))
+        mode = Reads(self._engine, lambda t: None if storage_of(t) in checked else self._on_read(t))
         try:
             hooks.FUNCTION_MODE.install(mode)
             return function(*arguments)

@@ -6,21 +6,20 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 
 from .._build import Unsupported, first_use
 from . import native, norms, reference
 from .check import check, run_apart
-from .interface import Kernels
 
 NAMES = ("cpp", "cuda", "triton", "torch", "nvrtc")
 
 
 class Backend(NamedTuple):
     name: str
-    kernels: Kernels
+    kernels: Any
     reason: str
 
 
@@ -75,7 +74,7 @@ def _choose(device: torch.device) -> tuple[Backend, bool]:
     """The backend, and whether the user could get a better one."""
     candidates, insists = _candidates(device.type)
     failures: dict[str, Exception] = {}
-    build, kernels = "torch", cast(Kernels, reference)
+    build, kernels = "torch", reference
     for candidate in candidates:
         try:
             loaded = _LOADERS[candidate](device)
@@ -136,7 +135,7 @@ def _while_capturing() -> Backend:
             f"SAFE_OPS_BACKEND={forced()} cannot start inside a CUDA graph capture. "
             "Warm up first, or call safe_ops.active_backend('cuda')."
         )
-    return Backend("torch", cast(Kernels, reference), "a CUDA graph is being captured")
+    return Backend("torch", reference, "a CUDA graph is being captured")
 
 
 def has_norms(device: torch.device) -> bool:

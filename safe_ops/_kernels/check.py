@@ -12,7 +12,6 @@ from .._build import first_use
 from .._torch.stock import max_pool2d, rectify
 from . import reference
 from .formulas import FORMULAS, Formula
-from .interface import Kernels
 
 _TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Two whole blocks of the widest kernel, and a ragged tail.
@@ -46,7 +45,7 @@ def gradients_of(out: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
 
 
 def _formula(
-    kernels: Kernels, row: Formula, x: Tensor, flags: Tensor, mask: Tensor
+    kernels: Any, row: Formula, x: Tensor, flags: Tensor, mask: Tensor
 ) -> Iterator[Comparison]:
     a, b, what = 0.25, 1.5, f"{row.name} in {x.dtype}"
     other, out = x.flip(0), torch.empty_like(x)
@@ -64,7 +63,7 @@ def _formula(
         yield f"the mask of {what}", got, slopes.where((x == x) | (got == slopes), got)
 
 
-def _comparisons(kernels: Kernels, device: torch.device, every_type: bool) -> Iterator[Comparison]:
+def _comparisons(kernels: Any, device: torch.device, every_type: bool) -> Iterator[Comparison]:
     x = _sample(device)
     flags = x.roll(11) > 1
     mask = _packed(flags)
@@ -103,7 +102,7 @@ def _pooling(kernels: Any, x: Tensor) -> Iterator[Comparison]:
     yield "fold", back, places
 
 
-def _compare(kernels: Kernels, device: torch.device, every_type: bool) -> None:
+def _compare(kernels: Any, device: torch.device, every_type: bool) -> None:
     for what, got, wanted in _comparisons(kernels, device, every_type):
         if not ((got == wanted) | (got != got) & (wanted != wanted)).all():
             raise RuntimeError(f"it disagrees with stock PyTorch on {what}")
@@ -119,6 +118,6 @@ def run_apart(device: torch.device, comparison: Callable[[], object]) -> None:
         first_use.on_new_thread(comparison)
 
 
-def check(kernels: Kernels, device: torch.device, every_type: bool = True) -> None:
+def check(kernels: Any, device: torch.device, every_type: bool = True) -> None:
     """Raise unless the kernels agree with stock. Otherwise the formulas take the types in turn."""
     run_apart(device, lambda: _compare(kernels, device, every_type))

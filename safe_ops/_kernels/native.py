@@ -1,6 +1,7 @@
 """The ``cpp`` and ``cuda`` backends: loading the extension, and building it if need be."""
 
 import ctypes
+import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -62,8 +63,13 @@ def load_nvcc_build(device: torch.device) -> Any:
     return extension
 
 
+@functools.cache
+def launcher() -> Any:
+    return _build.load_module(_build.launcher_target())
+
+
 def nvrtc_target(architecture: int) -> Any:
-    return _build.nvrtc_target(architecture, load_cpu().cuda_entry_points())
+    return _build.nvrtc_target(architecture, launcher().entry_points())
 
 
 def cubin_for(architecture: int) -> bytes:
@@ -73,6 +79,6 @@ def cubin_for(architecture: int) -> bytes:
 def load_nvrtc_build(device: torch.device) -> Any:
     """The same with NVRTC's kernels."""
     extension, cubin = load_cpu(), cubin_for(architecture_of(device))
-    kernels = extension.open_driver(DRIVER, TORCH_CUDA, device.index, cubin)
+    kernels = launcher().open_driver(DRIVER, TORCH_CUDA, device.index, cubin)
     extension.set_kernels(str(device), kernels)
     return extension

@@ -12,7 +12,7 @@ from torch import Tensor
 from .activations import ACTIVATIONS, NO_ACTIVATION, Activation
 from .check import gradients_of, run_apart
 
-_TENSORS = "x statistics other weight bias mean var out gated grad_weight grad_bias mask"
+_TENSORS = "x statistics other weight bias mean var out gated grad_weight grad_bias mask addend"
 _BATCH, _RUNNING, _SAVED = range(3)
 _MOMENTUM, EPS = 0.125, 2**-10
 # Shapes, each with its samples and its group.
@@ -117,7 +117,7 @@ def compare(kernels: Any, case: Case, device: Any = "cpu") -> None:
 
 
 def cases() -> Iterator[Case]:
-    """Each type and activation in both layouts, with runs that end in a ragged tail.
+    """Each type and activation in both layouts, with runs that end in a ragged tail or do not.
 
     The larger shapes have their sums split among blocks or threads, as those of real models do.
     """
@@ -125,7 +125,7 @@ def cases() -> Iterator[Case]:
     for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
         for activation in activations:
             is_relu, leaks = activation.formula == "relu", activation.formula == "leaky_relu"
-            for shape in ((5, 3, 43), (67, 19, 1)):
+            for shape in ((5, 3, 43), (67, 19, 1), (67, 16, 1)):
                 yield Case(shape, dtype, activation, not leaks, is_relu or leaks, is_relu)
         for shape, samples, group in _SPLIT:
             activation = Activation("silu" if group > 1 else "relu")

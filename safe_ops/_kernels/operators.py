@@ -17,7 +17,6 @@ from .. import _torch as internals
 from . import layout
 from .backends import backend_for
 from .formulas import FORMULAS
-from .interface import Kernels
 
 _library = torch.library.Library("safe_ops", "FRAGMENT")
 _functions: dict[Any, Callable[..., Any]] = {}
@@ -43,7 +42,7 @@ def direct(op: Any) -> Callable[..., Any]:
     return op if internals.in_dispatch_mode() or internals.is_profiling() else _functions[op]
 
 
-def kernels_for(*tensors: Tensor) -> Kernels:
+def kernels_for(*tensors: Tensor) -> Any:
     """The first tensor's kernels, once it is sure that they can read all of these."""
     device = tensors[0].device
     if not tensors[0].is_floating_point() or tensors[0].element_size() < 2:
@@ -95,7 +94,7 @@ def _writing(out: Tensor, order: layout.Order) -> Iterator[Tensor]:
 
 
 def _map(
-    kernels: Kernels,
+    kernels: Any,
     formula: str,
     a: float,
     b: float,

@@ -1,4 +1,10 @@
-"""The ``torch`` backend: the kernels in plain PyTorch, for any device."""
+"""The ``torch`` backend: the kernels in plain PyTorch, for any device.
+
+Every backend has these four, which csrc/kernels/kernels.h specifies. The native ones also have max
+pooling and the fused norms.
+"""
+
+import functools
 
 import torch
 from torch import Tensor
@@ -7,6 +13,9 @@ from .formulas import FORMULAS
 
 # Multiplying eight bytes of 0 or 1 by this gathers them in the top byte, the first lowest.
 _GATHER = 0x0102040810204080
+
+
+_ranked = functools.partial(torch.argsort, dim=1, descending=True, stable=True)
 
 
 def _shifts(like: Tensor) -> Tensor:
@@ -60,13 +69,9 @@ def argmax(x: Tensor, index: Tensor) -> None:
         values, places = x.topk(k + 1, 1)
         outer, inner = (values[:, k - 1] > values[:, k]).logical_not().nonzero(as_tuple=True)
         index.copy_(places[:, :k])
-        index[outer, :, inner] = x[outer, :, inner].argsort(dim=1, descending=True, stable=True)[
-            :, :k
-        ]
+        index[outer, :, inner] = _ranked(x[outer, :, inner])[:, :k]
     else:  # A GPU's sort puts a negative NaN last.
-        index.copy_(
-            x.masked_fill(x.isnan(), torch.nan).argsort(dim=1, descending=True, stable=True)[:, :k]
-        )
+        index.copy_(_ranked(x.masked_fill(x.isnan(), torch.nan))[:, :k])
 
 
 def put(out: Tensor, index: Tensor, value: float) -> None:

@@ -11,7 +11,7 @@ from . import triton_kernels as kernels
 from .formulas import FORMULAS
 
 _BYTES = 128  # Of mask for each program: eight elements for each of its threads.
-_BLOCK = 256
+argmax, put = reference.argmax, reference.put  # Stock's ops serve the one-hots.
 # A fused multiply-add rounds once, where stock rounds twice.
 OPTIONS = {"enable_fp_fusion": False}
 
@@ -58,18 +58,3 @@ def map(
 def pack(flags: Tensor, invert: bool, mask: Tensor) -> None:
     count, bytes_ = flags.numel(), flags.view(torch.uint8)
     launch(kernels.pack_kernel, count, _BYTES * 16, bytes_, mask, count, int(invert), _BYTES * 2)
-
-
-def argmax(x: Tensor, index: Tensor) -> None:
-    if index.size(1) > 1:
-        return reference.argmax(x, index)
-    _, size, inner = x.shape
-    # Lanes run along a line where that is contiguous and long, and else across lines.
-    lines, parts = (4, 128) if inner == 1 and size > 32 else (32, 16)
-    count = index.numel()
-    launch(kernels.argmax_kernel, count, lines, x, index, count, size, inner, lines, parts)
-
-
-def put(out: Tensor, index: Tensor, value: float) -> None:
-    count, sizes = index.numel(), (*out.shape[1:], index.size(1))
-    launch(kernels.put_kernel, count, _BLOCK, out, index, count, *sizes, _bits(value), _BLOCK)

@@ -52,21 +52,15 @@ def _changes(
         yield from _changes(event.children, device, inner, of_loss)
 
 
-def _in_order(work: Callable[[], object], device: str) -> tuple[list[_Change], list[int]]:
+def changes_in(work: Callable[[], object], device: str) -> tuple[list[_Change], list[int]]:
     tree = _profiled(work).experimental_event_tree()
     changes = sorted(_changes(tree, device, "", {}), key=lambda change: change.time)
     return changes, list(itertools.accumulate((change.size for change in changes), initial=0))
 
 
-def live_and_peak(work: Callable[[], object], device: str = "cpu") -> tuple[int, int]:
-    """The bytes that work's result keeps alive on a kind of device, and the most meanwhile."""
-    levels = _in_order(work, device)[1]
-    return levels[-1], max(levels)
-
-
 def peak_by_owner(work: Callable[[], object], device: str) -> tuple[int, Counter[str]]:
     """The peak, and the bytes that are then alive by the layer that allocated them."""
-    changes, levels = _in_order(work, device)
+    changes, levels = changes_in(work, device)
     alive = {change.address: change for change in changes[: levels.index(max(levels))]}
     owners: Counter[str] = Counter()
     for change in alive.values():

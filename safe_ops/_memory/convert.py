@@ -67,6 +67,17 @@ def convert(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> M
     """
     for layer in _layers("convert", model, exclude):
         convert_layer(layer)
+    layers = list(model.modules())
+    marked = [m for m in layers if vars(m).get(MARK) and getattr(m, "p", None) != 0]
+    is_one_stem = len(marked) == 1 and len(layers) > 10 and hasattr(marked[0], "weight")
+    if not marked or is_one_stem:  # As a vision transformer's patch embedding is.
+        warnings.warn(
+            "safe_ops.convert() has changed no layer that would save memory. It covers ReLU and "
+            "its relatives, dropout, pooling, and frozen convolutions and batch norms. For any "
+            "other model, such as a transformer, try safe_ops.recompute().",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return model
 
 
@@ -82,13 +93,10 @@ def fuse(model: Model, *, exclude: Exclusion | Iterable[Exclusion] = ()) -> Mode
     """
     for layer in _layers("fuse", model, exclude):
         fuse_layer(layer)
-    if not any(
-        FUSED in vars(layer) or isinstance(layer, BatchNormAct) for layer in model.modules()
-    ):
+    if not any(FUSED in vars(m) or isinstance(m, BatchNormAct) for m in model.modules()):
         warnings.warn(
             "safe_ops.fuse() has done nothing, since the model has no norm that it covers and that "
-            "is not excluded. "
-            f"It covers {', '.join(KINDS)}, but no subclass of them.",
+            f"is not excluded. It covers {', '.join(KINDS)}, but no subclass of them.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -3,10 +3,9 @@
 import contextlib
 import sys
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -18,44 +17,21 @@ from .._patch import patching
 from . import checkpointing, summary, unfused
 from .convert import check_model, convert_layer, revert_layer
 from .recompute import recorder
-from .trial import Figures, is_checkpointing_harmless, measure, time_in_channels_last
+from .trial import Figures, Trial, Way, is_checkpointing_harmless
 
-
-class _Way(NamedTuple):
-    mark: Callable[[nn.Module], None] = revert_layer
-    recomputes: bool = False
-    checkpoints: bool = False
-    patched: Iterable[str] = ()
-
-    def options(self) -> dict[str, bool]:
-        return {"recomputes": self.recomputes, "checkpoints": self.checkpoints}
-
-    def code(self, model: nn.Module) -> str:
-        marking: dict[Any, str] = {
-            convert_layer: "safe_ops.convert(model)",
-            fuse_layer: "safe_ops.fuse(model)",
-        }
-        lines = [
-            self.recomputes and "safe_ops.recompute().start()",
-            self.patched and 'safe_ops.patch(ops="all")',
-            marking.get(self.mark),
-            self.checkpoints and checkpointing.code_for(model),
-        ]
-        code = "\n".join(line for line in lines if isinstance(line, str))
-        return "import safe_ops\n" * ("safe_ops." in code) + code
-
-
-# Of two ways that are about as good, the earlier is recommended.
+# The simplest come first. Of two that are about as good, the earlier is recommended.
 _WAYS = {
-    "stock": _Way(),
-    "convert()": _Way(convert_layer),
-    "recompute()": _Way(recomputes=True),
-    "both": _Way(convert_layer, recomputes=True),
-    'convert() + patch(ops="all")': _Way(convert_layer, patched=patching.ALL),
-    "fuse()": _Way(fuse_layer),
-    "fuse() + recompute()": _Way(fuse_layer, recomputes=True),
-    "checkpointing": _Way(checkpoints=True),
-    "checkpointing + recompute()": _Way(recomputes=True, checkpoints=True),
+    "stock": Way(),
+    "convert()": Way(convert_layer),
+    "recompute()": Way(recomputes=True),
+    "both": Way(convert_layer, recomputes=True),
+    'convert() + patch(ops="all")': Way(convert_layer, patches=True),
+    "fuse()": Way(fuse_layer),
+    "fuse() + recompute()": Way(fuse_layer, recomputes=True),
+    'backend="safe_ops"': Way(compiles=True),
+    'backend="safe_ops" + recompute()': Way(compiles=True, recomputes=True),
+    "checkpointing": Way(checkpoints=True),
+    "checkpointing + recompute()": Way(recomputes=True, checkpoints=True),
 }
 _QUIET_SECONDS = 2
 
@@ -74,15 +50,27 @@ class MemoryReport:
     channels_last_seconds: float | None
 
 
+def _code(way: Way, model: nn.Module) -> str:
+    lines = [
+        way.recomputes and "safe_ops.recompute().start()",
+        way.patches and 'safe_ops.patch(ops="all")',
+        way.mark and f"safe_ops.{'fuse' if way.mark is fuse_layer else 'convert'}(model)",
+        way.compiles and 'model.compile(backend="safe_ops")',
+        way.checkpoints and checkpointing.code_for(model),
+    ]
+    code = "\n".join(line for line in lines if isinstance(line, str))
+    return "import safe_ops\n" * ("safe_ops." in code) + code
+
+
 @contextlib.contextmanager
-def _switched_on(way: _Way, model: nn.Module) -> Iterator[None]:
+def _switched_on(way: Way, model: nn.Module) -> Iterator[None]:
     layers = list(model.modules())
     before = [{key: vars(m)[key] for key in (MARK, FUSED) if key in vars(m)} for m in layers]
     try:
         for layer in layers:
             revert_layer(layer)
-            way.mark(layer)
-        with internals.running_eagerly(), patching.exactly(way.patched):
+            (way.mark or revert_layer)(layer)
+        with patching.exactly(patching.ALL if way.patches else ()):
             yield
     finally:
         for layer, marks in zip(layers, before, strict=True):
@@ -95,31 +83,29 @@ def _measure_all(
 ) -> tuple[dict[str, Figures], dict[str, str | None]]:
     """The figures of each way, and for each norm the reason why it did not run fused, or None."""
     figures, norms, start = {}, dict[str, str | None](), time.monotonic()
-    has_blocks = bool(checkpointing.repeated_blocks(model))
+    with _switched_on(_WAYS["fuse()"], model):
+        has_norms = any(FUSED in vars(layer) for layer in model.modules())
     for name, way in _WAYS.items():
+        is_needless = (way.compiles or way.mark is fuse_layer) and not has_norms
         with _switched_on(way, model), calls.recording() as records:
-            has_norms = any(FUSED in vars(layer) for layer in model.modules())
-            if (has_blocks or not way.checkpoints) and (has_norms or way.mark is not fuse_layer):
+            if not (is_needless or (way.checkpoints and not checkpointing.is_possible(model))):
                 if time.monotonic() - start > _QUIET_SECONDS:
                     print(f"memory_report: measuring {name}", file=sys.stderr, flush=True)
-                try:
-                    figures[name] = measure(model, inputs, keywords, **way.options(), is_timed=True)
-                except (RuntimeError, TypeError, ValueError):
-                    if not way.checkpoints:  # Not every block can run twice.
-                        raise
+                # Not every model can be traced, nor every block run twice.
+                with contextlib.suppress(*[Exception] * (way.checkpoints or way.compiles)):
+                    figures[name] = Trial(model, inputs, keywords, way).measure(is_timed=True)
             if name == "fuse()":
                 norms = unfused.reasons(model, records)
     return figures, norms
 
 
 def _best(figures: dict[str, Figures]) -> str:
-    """The fastest of the ways whose peak is near the lowest."""
+    """The simplest of the ways whose peak is near the lowest, unless it is slower beyond noise."""
     ran = {way: (each.peak, each.seconds or 0) for way, each in figures.items() if each.peak}
-    if not ran:
-        return "stock"
-    lowest = min(peak for peak, _ in ran.values())
+    lowest = min((peak for peak, _ in ran.values()), default=0)
     lean = {way: seconds for way, (peak, seconds) in ran.items() if peak <= 1.15 * lowest}
-    return next(way for way, seconds in lean.items() if seconds <= 1.15 * min(lean.values()))
+    quick = (way for way, seconds in lean.items() if seconds <= 1.5 * min(lean.values()) + 0.01)
+    return next(quick, "stock")
 
 
 def _advice(report: MemoryReport) -> str:
@@ -141,9 +127,9 @@ def _advice(report: MemoryReport) -> str:
 def memory_report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> MemoryReport:
     """Print and return a step's memory and time in each way to run it, and recommend one.
 
-    It runs ``model(*inputs, **keyword_inputs)`` and a backward, at least twice for each way. The
-    model, its buffers, attributes and gradients, the inputs, the random state, the patch and all
-    compiled code are left as they were. The peak leaves out the weights and their gradients.
+    It runs ``model(*inputs, **keyword_inputs)`` and a backward, a few times for each way. If the
+    only input is callable, it is your own step: it is called with the model, and gives the loss.
+    The model, its state, the inputs, the random state and the patch are left as they were.
 
     >>> import torch
     >>> x = torch.ones(1000, 1000, requires_grad=True)
@@ -161,17 +147,14 @@ def memory_report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Memo
     recorder()  # Its first use must not be measured.
     figures, norms = _measure_all(model, inputs, keyword_inputs)
     harmful = {way for way in figures if _WAYS[way].checkpoints}
-    with internals.running_eagerly():
-        if harmful and is_checkpointing_harmless(model, inputs, keyword_inputs):
-            harmful = set()
+    if harmful and is_checkpointing_harmless(model, inputs, keyword_inputs):
+        harmful = set()
     stock = figures["stock"].kept
     best = _best({way: each for way, each in figures.items() if way not in harmful})
     with _switched_on(_WAYS[best], model):
-        channels_last = time_in_channels_last(
-            model, inputs, keyword_inputs, **_WAYS[best].options()
-        )
+        channels_last = Trial(model, inputs, keyword_inputs, _WAYS[best]).time_in_channels_last()
     names = sorted(
-        sum((each.kept for each in figures.values()), Counter()), key=lambda name: -stock[name]
+        {name for each in figures.values() for name in each.kept}, key=lambda n: (-stock[n], n)
     )
     report = MemoryReport(
         {way: each.kept.total() for way, each in figures.items()},
@@ -179,16 +162,15 @@ def memory_report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Memo
         {name: {way: each.kept[name] for way, each in figures.items()} for name in names},
         {way: each.seconds for way, each in figures.items()},
         best,
-        _WAYS[best].code(model),
+        _code(_WAYS[best], model),
         norms,
         channels_last,
     )
     summary.print_ways(figures)
     summary.print_weights(model)
     shown = "stock", "recompute()", "checkpointing", best
-    summary.print_peaks(
-        {w: f for w, f in figures.items() if w in shown and _WAYS[w].mark is not fuse_layer}, model
-    )
+    by_layer = [w for w in figures if w in shown and not w.startswith(("fuse", "backend"))]
+    summary.print_peaks({way: figures[way] for way in by_layer}, model)
     summary.print_norms(norms)
     if harmful:
         print(

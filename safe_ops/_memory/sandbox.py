@@ -21,7 +21,6 @@ class Copier:
     """Copies the tensors in a value and whatever holds them. Modules and parameters are shared."""
 
     def __init__(self) -> None:
-        self.leaves: list[Tensor] = []  # The copies that need a gradient come from these.
         self._copies: dict[int, tuple[Any, Any]] = {}  # What was one object stays one.
 
     def copy(self, value: Any, depth: int = 0) -> Any:
@@ -36,9 +35,7 @@ class Copier:
         if isinstance(value, torch.Generator):
             return torch.Generator(value.device).set_state(value.get_state())
         if isinstance(value, Tensor):  # It has no tie to the caller's graph, and may be written.
-            leaf = value.detach().requires_grad_(value.requires_grad)
-            self.leaves += [leaf] * value.requires_grad
-            return leaf.clone()
+            return value.detach().requires_grad_(value.requires_grad).clone()
         if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
             return getattr(value, "_make", tuple)(self.copy(item, depth) for item in value)
         if isinstance(value, dict | list | collections.deque | set):
@@ -78,7 +75,7 @@ def _restore(attributes: dict[str, Any], original: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def sandboxed(model: nn.Module, devices: set[torch.device]) -> Iterator[None]:
+def sandboxed(model: nn.Module, devices: list[torch.device]) -> Iterator[None]:
     """Let a forward update copies of the buffers, the attributes and the random state."""
     others = [device for device in devices if device.type not in ("cpu", "meta")]
     kind, copier = next((device.type for device in others), "cuda"), Copier()
@@ -99,9 +96,7 @@ def sandboxed(model: nn.Module, devices: set[torch.device]) -> Iterator[None]:
                     setattr(layer, name, buffer.clone())
             if getattr(layer, "max_norm", None) is not None:  # A lookup rescales its table.
                 for name, weight in list(layer.named_parameters(recurse=False)):
-                    setattr(
-                        layer, name, nn.Parameter(weight.detach().clone(), weight.requires_grad)
-                    )
+                    setattr(layer, name, copy.deepcopy(weight))
         yield
 
 
@@ -111,7 +106,10 @@ def state_of(model: nn.Module) -> list[Tensor]:
     if numpy := sys.modules.get("numpy.random"):
         values += [int(numpy.get_state()[1].sum()), numpy.get_state()[2]]
     for layer in model.modules():
-        attributes = [value for name, value in vars(layer).items() if name != "_parameters"]
+        # A model's own switch of checkpointing sets a flag.
+        attributes = [
+            v for k, v in vars(layer).items() if k != "_parameters" and "checkpoint" not in k
+        ]
         values += tensors_in(attributes)
         values += [len(value) if isinstance(value, list) else value for value in attributes]
     values = [v.get_state() if isinstance(v, torch.Generator) else v for v in values]

@@ -30,22 +30,13 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
 
 
 def print_ways(figures: dict[str, Figures]) -> None:
-    stock, rows = (
-        figures["stock"],
-        [["way", "kept, MB", "share", "peak, MB", "share", "time, ms", "share"]],
-    )
+    stock = figures["stock"]
+    rows = [["way", "kept, MB", "share", "peak, MB", "share", "time, ms", "share"]]
     for way, (kept, peak, _, seconds) in figures.items():
-        rows.append(
-            [
-                way,
-                *(_megabytes(kept.total()), _share(kept.total(), stock.kept.total())),
-                *(_megabytes(peak), _share(peak, stock.peak)),
-                *(
-                    "-" if seconds is None else f"{seconds * 1e3:,.1f}",
-                    _share(seconds, stock.seconds),
-                ),
-            ]
-        )
+        sizes = _megabytes(kept.total()), _share(kept.total(), stock.kept.total())
+        peaks = _megabytes(peak), _share(peak, stock.peak)
+        time = "-" if seconds is None else f"{seconds * 1e3:,.1f}"
+        rows.append([way, *sizes, *peaks, time, _share(seconds, stock.seconds)])
     _print_table(rows)
 
 
@@ -75,14 +66,9 @@ def print_peaks(figures: dict[str, Figures], model: nn.Module) -> None:
         return
     table = [[name, *(_megabytes(sizes[name]) for sizes in columns.values())] for name in rows]
     rests = [sizes.total() - sum(sizes[name] for name in rows) for sizes in columns.values()]
+    table += [["the rest", *map(_megabytes, rests)]] * any(rests)
     print()
-    _print_table(
-        [
-            ["MB alive at the peak, by what made it", *columns],
-            *table,
-            *[["the rest", *map(_megabytes, rests)]] * any(rests),
-        ]
-    )
+    _print_table([["MB alive at the peak, by what made it", *columns], *table])
 
 
 def print_norms(reasons: dict[str, str | None]) -> None:

@@ -1,7 +1,6 @@
 """One forward and backward of a model, measured, that leaves no trace."""
 
 import contextlib
-import functools
 import sys
 import time
 from collections import Counter
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch as internals
+from .._autograd import graph
 from .._autograd.stand_ins import Checked
 from .._autograd.tensors import storage_of
 from .._fusion.norms import FUSED
@@ -23,6 +23,14 @@ from .recompute import Recomputer, recorder
 from .sandbox import Copier, sandboxed, state_of
 
 _TIMED_SECONDS, _MOST_TIMED_STEPS = 0.3, 5
+
+
+class Way(NamedTuple):
+    mark: Callable[[nn.Module], None] | None = None  # It is applied to each layer.
+    recomputes: bool = False
+    checkpoints: bool = False
+    patches: bool = False
+    compiles: bool = False
 
 
 class Figures(NamedTuple):
@@ -102,7 +110,7 @@ def _mark_ranges(model: nn.Module) -> None:
                 vars(layer)["forward"] = ranged(name, layer.forward)
 
 
-def _backward(loss: Tensor, leaves: list[Tensor], norms: dict[int, Tensor] | None) -> None:
+def _backward(loss: Tensor, first: int, model: nn.Module, norms: dict[int, Tensor] | None) -> None:
     """Each gradient is thrown away as soon as it is made, and no ``.grad`` is touched."""
 
     def discard(place: int, grad: Tensor | None) -> Tensor | None:
@@ -112,9 +120,14 @@ def _backward(loss: Tensor, leaves: list[Tensor], norms: dict[int, Tensor] | Non
             norms[place] = torch.linalg.vector_norm(grad)
         return grad.new_zeros(()).expand_as(grad)
 
+    nodes = graph.walk(graph.nodes_of([loss]), set(), first)
+    found = (graph.leaf_of(source) for node in nodes for source in graph.inputs_of(node))
+    leaves = [
+        t for t in dict.fromkeys([*model.parameters(), *found]) if t is not None and t.requires_grad
+    ]
     with contextlib.ExitStack() as undo:
         for place, leaf in enumerate(leaves):
-            undo.enter_context(leaf.register_hook(functools.partial(discard, place)))
+            undo.enter_context(leaf.register_hook(graph.OwnHook(discard, place)))
         torch.autograd.grad(loss, leaves, allow_unused=True)
 
 
@@ -124,23 +137,97 @@ def _loss_of(outputs: Any) -> Tensor | None:
     return sum(sums[1:], sums[0]) if sums else None
 
 
-def _step(
-    model: nn.Module, call: tuple[Any, Any], context: Any, norms: dict[int, Tensor] | None = None
-) -> bool:
-    """Say whether a backward has run. norms is given the norm of each gradient."""
-    with torch.enable_grad():
-        copier = Copier()
-        args, kwargs = copier.copy(call)
-        leaves = [*(p for p in model.parameters() if p.requires_grad), *copier.leaves]
-        del copier
+class Trial:
+    """The user's call, which is run each time on copies of the inputs and of the model's state."""
+
+    def __init__(self, model: nn.Module, inputs: Any, keywords: Any, way: Way) -> None:
+        self.model, self._call, self._way = model, (inputs, keywords), way
+        tensors = [*model.parameters(), *_tensors_in(self._call), *model.buffers()]
+        self.devices = list(dict.fromkeys(t.device for t in tensors)) or [torch.device("cpu")]
+
+        def forward(args: Any, kwargs: Any) -> Any:
+            is_step = len(args) == 1 and not kwargs and callable(args[0])
+            return args[0](model) if is_step else model(*args, **kwargs)
+
+        self._forward = forward
+        if way.compiles:
+            from .._backend import compile_graph
+
+            # Dynamo keeps what it compiles with the code, so each trial has code of its own.
+            forward.__code__ = forward.__code__.replace()
+            self._forward = torch.compile(forward, backend=compile_graph)
+
+    @contextlib.contextmanager
+    def sandbox(self) -> Iterator[None]:
+        eagerly = contextlib.nullcontext if self._way.compiles else internals.running_eagerly
+        with sandboxed(self.model, self.devices), eagerly(), torch.enable_grad():
+            if self._way.checkpoints:
+                checkpointing.switch_on(self.model)
+            yield
+
+    def step(self, context: Any = None, norms: dict[int, Tensor] | None = None) -> bool:
+        """Say whether a backward has run. norms is given the norm of each gradient."""
+        first = internals.next_sequence_number()
+        if context is None:
+            is_lean = self._way.recomputes and recorder()
+            context = Recomputer(recorder()) if is_lean else contextlib.nullcontext()
+        call = Copier().copy(self._call)
         with context:
-            loss = _loss_of(model(*args, **kwargs))
-        del args, kwargs
+            loss = _loss_of(self._forward(*call))
+        del call
         with contextlib.suppress(RuntimeError):  # The model may be one that stock refuses.
             if loss is not None:
-                _backward(loss, leaves, norms)
+                _backward(loss, first, self.model, norms)
                 return True
-    return False
+        return False
+
+    def time(self, prepare: Callable[[], None] = lambda: None) -> float | None:
+        """The fastest of a few steps, or None if backward fails."""
+        times: list[float] = []
+        while len(times) < 2 or (sum(times) < _TIMED_SECONDS and len(times) < _MOST_TIMED_STEPS):
+            with self.sandbox():
+                prepare()
+                start = _clock(self.devices[0])
+                if not self.step():
+                    return None
+                times.append(_clock(self.devices[0]) - start)
+        return min(times)
+
+    def measure(self, is_timed: bool = False) -> Figures:
+        """The peak is None where backward does not run, or where it cannot be measured."""
+        with self.sandbox():
+            counting, outcomes = _Counting(self.model), []
+
+            def counted_step() -> None:
+                outcomes.append(self.step(counting.forward(self._way.recomputes)))
+
+            peak, at_peak = 0, Counter[str]()
+            if internals.is_profiling():  # There can be only one profiler.
+                counted_step()
+            else:
+                if not self._way.compiles:
+                    _mark_ranges(self.model)
+                peak, at_peak = peak_by_owner(counted_step, self.devices[0].type)
+        seconds = self.time() if is_timed and outcomes[0] else None
+        return Figures(+counting.kept, peak if peak and outcomes[0] else None, at_peak, seconds)
+
+    def time_in_channels_last(self) -> float | None:
+        """None if that layout would change no weight, or if the model then fails."""
+        twins = {
+            p: nn.Parameter(p.detach().clone(memory_format=torch.channels_last), p.requires_grad)
+            for p in self.model.parameters()
+            if p.dim() == 4 and p.layout == torch.strided
+        }
+
+        def prepare() -> None:
+            for layer in self.model.modules():  # The sandbox has copied these tables.
+                if isinstance(table := internals.state_tables(layer)[0], dict):
+                    table.update({name: twins.get(p, p) for name, p in table.items()})
+
+        with contextlib.suppress(RuntimeError):  # A view() may not fit the layout.
+            if any(p.stride() != twin.stride() for p, twin in twins.items()):
+                return self.time(prepare)
+        return None
 
 
 def _clock(device: torch.device) -> float:
@@ -149,107 +236,18 @@ def _clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def _tensors_of(model: nn.Module, inputs: Any, keywords: Any) -> list[Tensor]:
-    return [*model.parameters(), *_tensors_in((inputs, keywords)), *model.buffers()]
-
-
-@contextlib.contextmanager
-def _fresh_call(
-    model: nn.Module, inputs: Any, keywords: Any, checkpoints: bool
-) -> Iterator[tuple[Any, Any]]:
-    with sandboxed(model, {tensor.device for tensor in _tensors_of(model, inputs, keywords)}):
-        yield inputs, keywords | (checkpointing.switch_on(model) if checkpoints else {})
-
-
 def is_checkpointing_harmless(model: nn.Module, inputs: Any, keywords: Any) -> bool:
     """Whether a step whose blocks run twice gives stock's gradients, and leaves stock's state."""
     effects = []
-    for checkpoints in (False, True):
-        with _fresh_call(model, inputs, keywords, checkpoints) as call:
+    for trial in (Trial(model, inputs, keywords, Way(checkpoints=c)) for c in (False, True)):
+        with trial.sandbox():
             norms: dict[int, Tensor] = {}
-            if not _step(model, call, contextlib.nullcontext(), norms):
+            if not trial.step(norms=norms):
                 return False
             effects.append((norms, state_of(model)))
     try:  # A GPU adds in a varying order, which the tolerance allows for.
         torch.testing.assert_close(effects[0][1], effects[1][1], equal_nan=True)
-        torch.testing.assert_close(
-            effects[0][0], effects[1][0], rtol=1e-2, atol=1e-5, equal_nan=True
-        )
+        torch.testing.assert_close(*(e[0] for e in effects), rtol=1e-2, atol=1e-5, equal_nan=True)
     except AssertionError:
         return False
     return True
-
-
-def _device_of(tensors: list[Tensor]) -> torch.device:
-    return tensors[0].device if tensors else torch.device("cpu")
-
-
-def _time(
-    model: nn.Module, device: torch.device, fresh_call: Any, recomputes: bool
-) -> float | None:
-    """The fastest of a few steps, or None if backward fails."""
-    times: list[float] = []
-    while sum(times) < _TIMED_SECONDS and len(times) < _MOST_TIMED_STEPS:
-        with fresh_call() as call:
-            start = _clock(device)
-            if not _step(model, call, Recomputer() if recomputes else contextlib.nullcontext()):
-                return None
-            times.append(_clock(device) - start)
-    return min(times)
-
-
-def time_in_channels_last(
-    model: nn.Module, inputs: Any, keywords: Any, *, recomputes: bool, checkpoints: bool
-) -> float | None:
-    """None if ``model.to(memory_format=...)`` would change no weight, or the model then fails."""
-    layout = torch.channels_last
-    twins = {
-        id(p): nn.Parameter(p.detach().clone(memory_format=layout), p.requires_grad)
-        for p in model.parameters()
-        if p.dim() == 4 and p.layout == torch.strided
-    }
-    if all(p.stride() == twins.get(id(p), p).stride() for p in model.parameters()):
-        return None
-
-    @contextlib.contextmanager
-    def fresh_call() -> Iterator[tuple[Any, Any]]:
-        with _fresh_call(model, inputs, keywords, checkpoints) as call:
-            for layer in model.modules():  # The sandbox has copied these tables.
-                if isinstance(table := internals.state_tables(layer)[0], dict):
-                    table.update({name: twins.get(id(p), p) for name, p in table.items()})
-            yield call
-
-    device = _device_of(_tensors_of(model, inputs, keywords))
-    with contextlib.suppress(RuntimeError):  # A view() may not fit the layout.
-        _time(model, device, fresh_call, recomputes)  # The first step chooses the kernels.
-        return _time(model, device, fresh_call, recomputes)
-    return None
-
-
-def measure(
-    model: nn.Module,
-    inputs: tuple[Any, ...],
-    keywords: dict[str, Any],
-    *,
-    recomputes: bool = False,
-    checkpoints: bool = False,
-    is_timed: bool = False,
-) -> Figures:
-    """The peak is None where there is no backward to run, or it fails, or it cannot be measured."""
-    tensors = _tensors_of(model, inputs, keywords)
-    device = _device_of(tensors)
-    fresh_call = functools.partial(_fresh_call, model, inputs, keywords, checkpoints)
-    with fresh_call() as call:
-        counting, outcomes = _Counting(model), []
-
-        def counted_step() -> None:
-            outcomes.append(_step(model, call, counting.forward(recomputes)))
-
-        peak, at_peak = 0, Counter[str]()
-        if internals.is_profiling():  # There can be only one profiler.
-            counted_step()
-        else:
-            _mark_ranges(model)
-            peak, at_peak = peak_by_owner(counted_step, device.type)
-    seconds = _time(model, device, fresh_call, recomputes) if is_timed and outcomes[0] else None
-    return Figures(+counting.kept, peak if peak and outcomes[0] else None, at_peak, seconds)

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch as internals
-from .._kernels import backends
 from .constants import rounded
 
 
@@ -18,7 +16,7 @@ def is_covered(input: Tensor, p: Any, training: Any) -> bool:
 
 
 def is_faster(input: Any, inplace: Any) -> bool:
-    """On a GPU stock's fused dropout keeps only a byte, and drawing its numbers costs a pass."""
+    """On a GPU stock's fused dropout keeps only a byte, and packing that costs a launch."""
     return bool(inplace) or not getattr(input, "is_cuda", False)
 
 
@@ -26,16 +24,8 @@ def draw(input: Tensor, p: float, inplace: bool) -> tuple[Tensor, float, float]:
     """Which elements are kept, and what backward and forward multiply those by."""
     if input.is_cuda:
         return _draw_as_cuda(input, p, inplace)
-    kept = torch.empty_like(input, dtype=torch.bool)
-    # A dispatch mode must see the draw, so that it can replay it.
-    watched = internals.in_dispatch_mode()
-    extension = None if watched else backends.extension()
-    if extension and draws_as_stock(extension):
-        torch.ops.safe_ops.bernoulli_.default(kept, 1 - p, torch.default_generator)
-    else:
-        kept.bernoulli_(1 - p)
     scale = _scale(p, input.dtype)
-    return kept, scale, scale
+    return torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p), scale, scale
 
 
 def _draw_as_cuda(input: Tensor, p: float, inplace: bool) -> tuple[Tensor, float, float]:
@@ -48,16 +38,6 @@ def _draw_as_cuda(input: Tensor, p: float, inplace: bool) -> tuple[Tensor, float
     drawn = torch.float64 if input.dtype == torch.float64 else torch.bool
     scale = rounded(1 / (1 - p), input.dtype)
     return torch.empty_like(input, dtype=drawn).bernoulli_(1 - p).bool(), scale, scale
-
-
-@functools.cache
-def draws_as_stock(extension: Any) -> bool:
-    """Where torch draws through MKL instead, the extension's numbers would differ."""
-    flags = torch.empty(2, 1001, dtype=torch.bool, device="cpu")
-    ours, stock = torch.Generator(), torch.Generator()
-    torch.ops.safe_ops.bernoulli_.default(flags[0], 0.3, ours)
-    flags[1].bernoulli_(0.3, generator=stock)
-    return torch.equal(*flags) and torch.equal(ours.get_state(), stock.get_state())
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

@@ -23,7 +23,7 @@ class Kind(enum.Enum):
     """The op of stock's that a fused norm stands for, as in csrc/ops/node.h."""
 
     BATCH = 0
-    FROZEN = 1  # A product and a sum.
+    FROZEN = 1  # A product and a sum. With no statistics, the mean is 0 and the variance 1.
     GROUP = 2
     INSTANCE = 3
 
@@ -79,13 +79,17 @@ def fused_norm(
     groups: int = 0,
     statistics: Statistics = OF_INPUT,
     residual: Tensor | None = None,
+    addend: Tensor | None = None,
     activation: Activation = NO_ACTIVATION,
     is_marked: bool = False,
+    keeps_layout: bool = False,
 ) -> Tensor | None:
-    """``activation(norm(input) + residual)``. It gives None, and writes nothing, if it declines.
+    """``activation(norm(input + addend) + residual)``, or None with nothing written.
 
     Args:
         groups: for a group or an instance norm.
+        addend: of shape [C], or for a group or an instance norm [N, C] too.
+        keeps_layout: whether an instance norm is to stay channels-last, as stock's does not.
         is_marked: whether a ReLU or a relative that later receives the result is to save a mask.
     """
     if not is_served(input):
@@ -93,8 +97,8 @@ def fused_norm(
     mean, var, training, momentum = statistics
     # Hooks that are not ours may compress what is saved, and they switch its check off.
     saves_exactly = not is_foreign(internals.active_unpack_hook())
-    tensors = input, weight, bias, residual, mean, var, kind.value, groups
-    options = training, is_marked, saves_exactly
+    tensors = input, weight, bias, residual, mean, var, addend, kind.value, groups
+    options = training, is_marked, saves_exactly, keeps_layout
     formula, a, b, inplace = activation
     out = node.ops.fused_norm(*tensors, formula, a, b, momentum, eps, inplace, *options)
     if out is None and activation.is_smooth():  # Its slope could not be found again in backward.

@@ -1,5 +1,6 @@
 """Starts the chosen features in one process of a script, and on each of its threads."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -9,12 +10,12 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._guard import InplaceError, diagnose, protect
 from .._guard.errors import STOCKS_WORDS
 from .._guard.explain.stock_errors import kind_of
-from .._memory.recompute import recompute
+from .._memory.recompute import recompute, recorder
 from .._patch.patching import patch
 from .._saved import blocks
 
@@ -30,10 +31,20 @@ class Options(NamedTuple):
     fault_folder: str = ""  # Each process lists its faults in a file there, for the launcher.
 
 
+def _print_saving(scope: Any) -> None:
+    """A process that has saved nothing for backward, such as a launcher, has nothing to say."""
+    if scope.dropped_bytes or ((chosen := recorder()) and chosen.tally()[1]):
+        line = f"safe_ops: recompute() dropped {scope.dropped_bytes / 1e6:,.1f} MB in all."
+        hint = " It saves nothing inside checkpointed layers." * (not scope.dropped_bytes)
+        print(line + hint, file=sys.stderr)
+
+
 class Features:
     def __init__(self, options: str) -> None:
         self._options = chosen = Options(**json.loads(options))
         self._scopes: list[blocks.Scope] = [recompute()] if chosen.recompute else []
+        for scope in self._scopes:
+            atexit.register(_print_saving, scope)
         self._diagnoser = None
         self._logged: set[str] = set()
         if chosen.patch:

@@ -5,13 +5,14 @@ The plain engine copies each tensor when it is saved, and needs neither.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from .._torch import Hooks
 from .._torch.hooks import Hook
-from .records import Culprit, Record
+from .records import Record
 
 ENGINE = "safe_ops_engine"  # On the ctx of a Function that ran under a guard: that guard's engine.
 BEGAN = "safe_ops_began"  # And the tick at which it began.
@@ -34,20 +35,6 @@ class Recomputation(NamedTuple):
 Judge = Callable[[Recomputation, Any, int | None], None]
 
 
-class WriteLog(Protocol):
-    """Finds the line that overwrote a saved tensor, for ``diagnose()``."""
-
-    @property
-    def last_op(self) -> str:
-        """The last of torch's ops to write, such as ``"aten::relu_"``."""
-
-    def start(self) -> Callable[[], None]:
-        """Log this thread's writes, until the function that this returns is called."""
-
-    def follow(self, tensor: Tensor) -> Callable[[Record], Culprit]:
-        """Call this when a tensor is saved. The result gives the first write to its record."""
-
-
 class Engine(Protocol):
     run_node: Any  # Runs a tensor's node as autograd would, if a probe of this engine needs that.
     misses_extensions: bool  # Whether a C++ extension's write may go unheard, with no copy made.
@@ -57,9 +44,6 @@ class Engine(Protocol):
 
     def hooks_for_guards(self, judge: Judge) -> list[Hook]:
         """Install the hooks that the guards need of this engine, and list them."""
-
-    def hooks_for_diagnose(self) -> list[Hook]:
-        """Those that diagnose() needs as well."""
 
     def now(self) -> int:
         """A clock that orders saves and writes."""
@@ -108,4 +92,5 @@ class Engine(Protocol):
     def count_overwrites(self) -> int | None:
         """How many writes have reached any record so far, if the engine can tell."""
 
-    def new_write_log(self) -> WriteLog: ...
+    def attributing(self, inputs: list[Tensor]) -> AbstractContextManager[None]:
+        """Stands around a call, so that a record which that call overwrites knows its line."""

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -17,27 +18,10 @@ from .._torch.names import is_older_than
 from . import sites
 from .cheap_ops import LIMITS, replay_of
 from .engine import BEGAN, DREW, ENGINE, Judge, Recomputation
-from .records import Culprit, Record
+from .records import Record
 from .snapshots import Snapshot
 
 IS_SUPPORTED = not is_older_than("2.11")
-
-
-class _WriteLog:
-    """The records know their own writers."""
-
-    def __init__(self, extension: Any) -> None:
-        self._extension = extension
-
-    @property
-    def last_op(self) -> str:
-        return self._extension.last_op()
-
-    def start(self) -> Callable[[], None]:
-        return lambda: None
-
-    def follow(self, tensor: Tensor) -> Callable[[Record], Culprit]:
-        return lambda record: record.culprit()
 
 
 class Recorder:
@@ -46,7 +30,7 @@ class Recorder:
     def __init__(self, extension: Any) -> None:
         self._extension = extension
         self.start, self.stop = extension.start_recording, extension.stop_recording
-        self.hold = extension.hold
+        self.hold, self.tally = extension.hold, extension.tally
 
     def hooks_over(self, inner: Hooks | None) -> Hooks:
         pack, unpack = self._extension.dropping_hooks(*(inner or (None, None)))
@@ -65,10 +49,8 @@ class NativeEngine:
         self.run_node, self.override_split = extension.run_node, extension.override_split
         self.has_records, self.count_draws = extension.has_records, extension.count_draws
         self.now, self.fast_hooks = extension.now, extension.fast_hooks
-        self.new_copy_log, self.count_overwrites = (
-            extension.new_copy_log,
-            extension.count_overwrites,
-        )
+        self.new_copy_log = extension.new_copy_log
+        self.count_overwrites = extension.count_overwrites
         # The tick of each recent write, and the sequence number that the next node was to get.
         self._ticks: collections.deque[int] = collections.deque(maxlen=1024)
         self._nodes: collections.deque[int] = collections.deque(maxlen=1024)
@@ -125,9 +107,6 @@ class NativeEngine:
         self._extension.learn_slices(whole, whole[:1])
         return [hooks.CHEAP_OP_LISTENER, hooks.STORAGE_RESIZE, *shared]
 
-    def hooks_for_diagnose(self) -> list[hooks.Hook]:
-        return []
-
     def record(self, tensor: Tensor, copies: Any, keeps: bool) -> Record:
         watched = self._extension.watch(tensor, copies, keeps)
         return watched or Snapshot(tensor, self.now(), self._extension.track_writes(tensor, copies))
@@ -164,8 +143,8 @@ class NativeEngine:
         with internals.without_torch_function(), internals.outside_dispatch_modes():
             return self._extension.track_writes(torch.empty(1, device="cpu"), copies)
 
-    def new_write_log(self) -> _WriteLog:
-        return _WriteLog(self._extension)
+    def attributing(self, inputs: list[Tensor]) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
 
 _engine: NativeEngine | None = None

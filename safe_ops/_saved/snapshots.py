@@ -40,6 +40,7 @@ class Snapshot:
             self.producer = internals.sequence_number(base.grad_fn)
         self.saved_at, self.saved_site = tick, sites.here()
         self.heard = Culprit()  # With no tracker, others fill this in.
+        self.fellows: Any = None  # It keeps the engine's set of those on its storage alive.
         self.base = weakref.ref(base)
         self.version = internals.version_of(tensor)
         self._dated = self.version, 0

@@ -52,15 +52,13 @@ _SAVED_TENSORS = [
     *_HOOKS,
     *_under(
         "torch._C",
-        """_DisableTorchDispatch _SetExcludeDispatchKeyGuard _TorchDispatchModeKey
-        _are_functorch_transforms_active _current_autograd_node _current_graph_task_id
-        _data_address _dispatch_has_kernel_for_dispatch_key _dispatch_tls_is_dispatch_key_included
-        _functions _get_dispatch_mode _increment_version _len_torch_dispatch_stack
-        _pop_torch_dispatch_stack _push_on_torch_dispatch_stack
+        """_DisableTorchDispatch _TorchDispatchModeKey _are_functorch_transforms_active
+        _current_autograd_node _current_graph_task_id _data_address _functions _get_dispatch_mode
+        _dispatch_tls_is_dispatch_key_included _increment_version _len_torch_dispatch_stack
         _storage_Use_Count""",
     ),
     *_under("torch.Tensor", "_use_count"),
-    *_under("torch.utils._python_dispatch", "TorchDispatchMode _disable_current_modes"),
+    "torch.utils._python_dispatch._disable_current_modes",
     "torch.UntypedStorage._cdata",
     "torch._is_functional_tensor",
     "torch._library.custom_ops.increment_version",
@@ -111,19 +109,11 @@ NEEDS = {
     "patch": [*_HOOKS, *_MODULES, *_OVERRIDES, *_POOLS, *_GLOBAL_MODULE_HOOKS],
     "convert": [*_HOOKS, *_MODULES, *_FUNCTION_MODES],
     "fuse": _FUSE,
+    "compile": _under("torch", "_foreach_add_ _subclasses.FakeTensor _ops.HigherOrderOperator"),
     "recompute": _RECOMPUTE,
-    "memory_report": [
-        *_RECOMPUTE,
-        *_POOLS,
-        *_FUSE,
-        "torch.utils._pytree.tree_leaves",
-    ],
+    "memory_report": [*_RECOMPUTE, *_POOLS, *_FUSE, "torch.utils._pytree.tree_leaves"],
     "protect": _GUARDS,
-    "diagnose": [
-        *_GUARDS,
-        *_MODULES,
-        "torch.Tensor._values",
-    ],
+    "diagnose": [*_GUARDS, *_MODULES, "torch.Tensor._values"],
 }
 
 

@@ -13,31 +13,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from .core import (
-    has_python_dispatch,
-    in_dispatch_mode,
-    never_compiled,
-)
+from .core import has_python_dispatch, in_dispatch_mode, never_compiled
 from .names import find
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
-_TorchDispatchMode: Any = find("torch.utils._python_dispatch.TorchDispatchMode", object)
 
 # Dispatch modes
-
-
-class DispatchMode(_TorchDispatchMode):
-    """A mode that lets compiled code and higher-order operators through."""
-
-    supports_higher_order_operators = True
-
-    def __init_subclass__(cls) -> None:
-        # torch's own way to keep Dynamo out would import it, which takes a second or two.
-        never_compiled(cls.__torch_dispatch__)
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
 
 def outside_dispatch_modes(tensor: Tensor | None = None) -> AbstractContextManager[None]:
@@ -45,39 +26,6 @@ def outside_dispatch_modes(tensor: Tensor | None = None) -> AbstractContextManag
     if tensor is not None and in_dispatch_mode() and has_python_dispatch(tensor):
         return torch.utils._python_dispatch._disable_current_modes()
     return torch._C._DisableTorchDispatch() if in_dispatch_mode() else nullcontext()
-
-
-_entered: list[Any] = []  # Our modes on every thread, oldest first.
-
-
-def enter_dispatch_mode(mode: Any) -> None:
-    mode.__enter__()
-    _entered.append(mode)
-
-
-def leave_dispatch_mode(mode: Any) -> None:
-    """Exit a mode, wherever on the stack it is."""
-    above = []
-    while in_dispatch_mode() and (top := torch._C._pop_torch_dispatch_stack(None)) is not mode:
-        above.append(top)
-    place = _entered.index(mode) if mode in _entered else len(_entered)
-    later = above[-1:] or _entered[place + 1 : place + 2]
-    del _entered[place : place + 1]
-    # A mode's exit restores process-wide flags that switch torch.compile off. If a later mode
-    # outlives this one, it must restore what this one found, or they would stay set for good.
-    for name, mine in vars(mode).items():
-        if name.startswith("old_") and later and mine and (theirs := vars(later[0]).get(name)):
-            mine[-1], theirs[-1] = theirs[-1], mine[-1]
-    torch._C._push_on_torch_dispatch_stack(mode)
-    mode.__exit__(None, None, None)
-    for other in reversed(above):
-        torch._C._push_on_torch_dispatch_stack(other)
-
-
-def alias_in_dispatch_mode(tensor: Tensor) -> Tensor:
-    """detach(), sharing the version counter as it does above a mode."""
-    with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False):
-        return tensor.detach()
 
 
 # Tensors and nodes
@@ -243,7 +191,7 @@ def count_modes() -> tuple[int, int]:
     checkpoint = sys.modules.get("torch.utils.checkpoint")
     names = "_CachingTorchDispatchMode", "_CachedTorchDispatchMode"  # A selective checkpoint's.
     selective = (getattr(checkpoint, name, ()) for name in names)
-    passive = PassiveMode, DispatchMode, find("torch.utils._device.DeviceContext", ()), *selective
+    passive = PassiveMode, find("torch.utils._device.DeviceContext", ()), *selective
     return (
         sum(not isinstance(torch._C._get_function_stack_at(i), passive) for i in range(functions)),
         sum(not isinstance(torch._C._get_dispatch_stack_at(i), passive) for i in range(dispatches)),
@@ -344,14 +292,6 @@ def running_eagerly() -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def inner_version_bumps(op: Any) -> AbstractContextManager[None]:
-    """Undo a dispatch mode's side effect on ops, such as foreach, whose parts bump versions."""
-    key = torch.DispatchKey.ADInplaceOrView
-    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
-        return nullcontext()
-    return torch._C._SetExcludeDispatchKeyGuard(key, False)
-
-
 def arguments_of(op: Any) -> Iterator[tuple[str, bool]]:
     """The name of each argument of op, and whether op declares that it writes to it."""
     for argument in getattr(getattr(op, "_schema", None), "arguments", ()):
@@ -425,3 +365,20 @@ def compiled_graph_globals() -> dict[str, Any] | None:
 
 # The operators behind adaptive average pooling of any dimension.
 ADAPTIVE_AVERAGE_POOLS = ("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+
+
+# The compiler's backend
+
+
+def add_to_each(tensors: list[Tensor], number: int) -> None:
+    torch._foreach_add_(tensors, number)
+
+
+def is_fake(value: Any) -> bool:
+    return isinstance(value, torch._subclasses.FakeTensor)
+
+
+def skip_frame_for(target: Any) -> None:
+    """Have Dynamo run its frame eagerly, if this target of a node is a higher-order op."""
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        raise torch._dynamo.exc.SkipFrame(f"safe_ops does not run {target.name()}")

@@ -220,10 +220,8 @@ def new_memory_is_followed(trial: Trial) -> bool:
             factor.untyped_storage().resize_(size)
         factor.data.fill_(3)
 
-    is_grown = _slope_after(trial, lambda factor: _zero_through_a_pointer(factor.resize_(64))) == [
-        2
-    ]
-    return is_grown and (trial.rebuilds or _slope_after(trial, refill) == [3])
+    grown = _slope_after(trial, lambda factor: _zero_through_a_pointer(factor.resize_(64)))
+    return grown == [2] and (trial.rebuilds or _slope_after(trial, refill) == [3])
 
 
 def _recomputes_in_a_hook(trial: Trial, change: Callable[[Tensor], object]) -> bool:
@@ -280,8 +278,3 @@ def result_is_rebuilt(trial: Trial) -> bool:
 
 def freed_source_is_kept(trial: Trial) -> bool:
     return _slope_after(trial, lambda factor: factor.untyped_storage().resize_(0)) == [2]
-
-
-def dispatch_mode_sees_ops(trial: Trial) -> bool:
-    with trial.block():
-        return private.in_dispatch_mode()

@@ -11,11 +11,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
+from benchmarks.figures import live_and_peak
 from safe_ops import fuse, revert
 from safe_ops._autograd import graph
 from safe_ops._fusion import calls, norms
-from safe_ops._memory.allocations import live_and_peak
-from safe_ops._memory.trial import measure
 
 from ..harness import (
     BACKENDS,
@@ -23,6 +22,7 @@ from ..harness import (
     ROOT,
     TORCHSCRIPT,
     assert_equal,
+    measure,
     needs_native_engine,
     use_backend,
 )
@@ -83,6 +83,9 @@ def step(model, call=None):
 def check(model, fused, change=lambda model: None):
     theirs = model.double()
     ours = fuse(copy.deepcopy(theirs))
+    for layer in theirs.modules() if DEVICE == "cuda" and theirs.training else ():
+        if type(layer) is nn.Hardswish:  # CUDA's has a float32 constant in float64 too.
+            layer.forward = lambda z: z * F.relu6(z + 3) / 6
     step(ours), step(theirs)
     change(ours), change(theirs)
     (got, joined), (wanted, _) = step(ours), step(theirs)

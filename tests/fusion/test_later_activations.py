@@ -10,9 +10,9 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
-from safe_ops._memory.allocations import live_and_peak
+from benchmarks.figures import live_and_peak
 
-from ..harness import DEVICE, STOCK_ERROR, forked
+from ..harness import STOCK_ERROR, forked
 from .test_fuse import _on_the_device, pytestmark  # noqa: F401
 
 PIECEWISE = [torch.Tensor.relu, torch.relu_, F.relu6, F.leaky_relu, F.leaky_relu_]
@@ -57,9 +57,12 @@ def test_gradients_of_two_orders_with_a_second_user(act, training, layout):
 
 @pytest.mark.parametrize("act", PIECEWISE)
 def test_saves_a_bit_for_each_element_at_most(act):
-    norm, x = safe_ops.fuse(nn.BatchNorm2d(8)), torch.randn(8, 8, 16, 16, requires_grad=True)
+    norm, x = safe_ops.fuse(nn.BatchNorm2d(8)), torch.randn(8, 8, 32, 32, requires_grad=True)
     for _ in range(2):
-        kept = live_and_peak(lambda: act(norm(x)).sum(), DEVICE)[0]
+        kept = live_and_peak(lambda: act(norm(x)).sum())[0]
+    if x.is_cuda:  # There the allocator has a count of its own.
+        before, _ = torch.cuda.memory_allocated(), act(norm(x)).sum()
+        kept = torch.cuda.memory_allocated() - before
     assert kept < x.nbytes / 20
 
 

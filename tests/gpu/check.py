@@ -1,4 +1,4 @@
-"""``make gpu-check``: all that needs a GPU, within eight minutes, into one report."""
+"""``make gpu-check``: all that needs a GPU, into one report."""
 
 import argparse
 import contextlib
@@ -19,7 +19,7 @@ import torch
 from . import failures
 
 ROOT = Path(__file__).resolve().parents[2]
-LIMIT = 465  # Seconds, for all stages together.
+LIMIT = 1500  # Seconds, for all stages together.
 NOT_RUN = "collected, but not run"
 
 
@@ -47,14 +47,15 @@ def plan(rehearse):
         command += ["-p", "tests.gpu.failures"]
         return Part(name, [*command, *arguments], seconds, tuple(variables.items()))
 
-    def benchmark(backend, *options, part="ops", only=""):
+    def benchmark(backend, *options, part="ops", only="", seconds=70):
         size = ["--only", only, "--seconds", "0.2"]
         if rehearse:
-            size = ["--only", only or "8, 2^10", "--seconds", "0", "--no-compile"]
+            size = ["--only", only or "8, 2^10" * (part == "ops"), "--seconds", "0"]
+            size += ["--no-compile", "--tiny"]
         variables = {"SAFE_OPS_BACKEND": backend, "TRITON_INTERPRET": str(int(rehearse))}
         command = [*python, "benchmarks", part, "--device", device, *size, *options]
         name = f"{part} timed on {backend} {only}".strip()
-        return Part(name, command, 70, tuple(variables.items()))
+        return Part(name, command, seconds, tuple(variables.items()))
 
     suite = [
         "tests/ops",
@@ -66,6 +67,7 @@ def plan(rehearse):
         suite.append("--ignore=tests/ops/test_opinfo.py")
     both = " ".join(backends)
     huge = ["tests/ops/test_memory.py", "-k", "past_two", *unrehearsed]
+    whole_steps = [f"tests/gpu/test_{name}_steps.py" for name in ("fused", "recomputed", "guarded")]
     checks = [
         *(tests(f"op suite on {b}", b, 230, *suite, *sample, *workers) for b in backends),
         tests("side streams and graphs", both, 230, "tests/gpu/test_device.py", *unrehearsed),
@@ -80,6 +82,7 @@ def plan(rehearse):
             "not mapped and not freed",
             *unrehearsed,
         ),
+        tests("whole steps", backends[0], 230, *whole_steps, *unrehearsed),
         tests("past 2^31 elements", both, 230, *huge, SAFE_OPS_TEST_HUGE="1"),
     ]
     if not rehearse and (sanitizer := shutil.which("compute-sanitizer")):
@@ -89,7 +92,8 @@ def plan(rehearse):
                 "cuda",
                 230,
                 "tests/kernels/test_backends.py",
-                prefix=[sanitizer, "--error-exitcode", "1"],
+                # It would stop in one of stock's kernels.
+                prefix=[sanitizer, "--error-exitcode", "1", "--kernel-name", "kns=safe_ops"],
                 PYTORCH_NO_CUDA_MEMORY_CACHING="1",
             )
         )
@@ -105,6 +109,7 @@ def plan(rehearse):
     # The benchmarks have the GPU to themselves. They come last, as a figure for wrong code is void.
     timings = [
         benchmark(backends[0], only="2^26"),
+        benchmark(backends[0], part="kernels"),
         *(benchmark(b, "--no-compile") for b in backends),
     ]
     timings = timings[rehearse:]
@@ -115,14 +120,13 @@ def plan(rehearse):
         rows = {
             "steps": "resnet18",
             "guard": "resnet18",
-            "fuse": "resnet50, channels-last",
             "recompute": "ResNet-50",
         }
         if rehearse:  # These are the rows that a CPU finishes soonest.
             rows = {"steps": "squeezenet", "guard": "Linear", "recompute": "host"}
         timings += [benchmark(backends[0], "--no-compile", part=p, only=rows[p]) for p in rows]
-        if importlib.util.find_spec("diffusers") and not rehearse:
-            timings.append(benchmark(backends[0], "--no-compile", part="fuse", only="U-Net,"))
+        # The default compiler takes up to a minute for each model.
+        timings.append(benchmark(backends[0], part="fuse", only="channels-last", seconds=700))
     return [builds, checks, *([timing] for timing in timings)]
 
 
@@ -185,6 +189,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="let the CPU stand in")
     parser.add_argument("--report", type=Path, default=ROOT / "build" / "gpu-check.md")
+    parser.add_argument("--only", default="", help="after the builds, run the parts so named")
     options = parser.parse_args()
     if not options.rehearse and not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} sees no GPU; --rehearse runs on the CPU")
@@ -197,7 +202,9 @@ def main():
         heading += f"\n\nNot on this machine: {', '.join(absent)}."
     # The limits share out a GPU's time. A rehearsal must pass however slow or busy its CPU is.
     has_limits = not options.rehearse
-    return int(not run(plan(options.rehearse), options.report, heading, has_limits))
+    builds, *stages = plan(options.rehearse)
+    chosen = ([part for part in stage if options.only in part.name] for stage in stages)
+    return int(not run([builds, *filter(None, chosen)], options.report, heading, has_limits))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,11 @@ from ..harness import DTYPES, assert_same, values
 each_type = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
+def is_for_a_gpu(kernels):
+    is_emulated = getattr(kernels, "target", None) in ("cuda", "stand-in driver")
+    return is_emulated or torch.get_default_device().type == "cuda"
+
+
 def skewed(tensor, by):
     """A copy that starts this many elements past an aligned address."""
     return torch.cat([tensor.new_zeros(by), tensor])[by:]
@@ -86,13 +91,14 @@ class Contract:
     @each_type
     @pytest.mark.parametrize("edges", [False, True])
     def test_k_largest_take_the_first_ties_and_nan(self, kernels, dtype, edges):
-        if getattr(kernels, "target", None) == "cuda":
-            pytest.skip("there the kernel only makes keys for stock's topk")
         for shape in [(5, 2, 1), (9, 64, 1), (2, 41, 3), (3, 512, 1), (3, 2100, 1), (2, 700, 2)]:
             x = values(*shape, dtype=dtype, edges=edges).round()
             x[0], x[1, :, 0] = -torch.inf, torch.arange(shape[1])
             ranked = x.argsort(dim=1, descending=True, stable=True)
             for k in {1, 2, min(7, shape[1]), min(40, shape[1]), shape[1]}:
+                is_short = dtype != torch.float64 and k <= 8 and shape[1] <= 512
+                if getattr(kernels, "target", None) == "cuda" and k > 1 and not is_short:
+                    continue  # There the kernel only makes keys for stock's topk.
                 index = torch.full((shape[0], k, shape[2]), -1)
                 kernels.argmax(x, index)
                 assert_same(index.sort(1).values, ranked[:, :k].sort(1).values)
@@ -127,11 +133,14 @@ class PoolContract:
         ids=str,
     )
     def test_pool_and_unpool(self, kernels, dtype, window):
+        if window[3] != (1, 1) and is_for_a_gpu(kernels):
+            pytest.skip("a GPU leaves dilated pooling to stock")
         for shape, relu in [
             ((3, 5, 71, 1), True),
             ((2, 4, 5, 1), False),
             ((2, 5, 6, 19), False),
             ((1, 4, 5, 3), True),
+            ((2, 7, 6, 16), True),
         ]:
             x = values(*shape, dtype=dtype).round()
             x[0, :2] = -torch.inf
@@ -186,7 +195,7 @@ class NormContract:
     def test_norm_with_ragged_runs_in_both_layouts(self, kernels, dtype, formula):
         activation = Activation(formula, 0.25, 6.0)
         planes = [(3, 5, 2), (4, 3, 49), (1, 6, 64), (9, 2, 1100), (70, 4, 7)]
-        rows = [(5, 1, 1), (33, 7, 1), (20, 24, 1), (300, 32, 1), (11, 265, 1)]
+        rows = [(5, 1, 1), (33, 7, 1), (20, 24, 1), (300, 32, 1), (11, 265, 1), (70, 136, 1)]
         for number, shape in enumerate([*planes, *rows]):
             for trains in (True, False):
                 has_residual = not activation.is_smooth() and number % 2 == trains
@@ -232,9 +241,8 @@ class NormContract:
 
     def test_hardswish_has_the_devices_slope_at_nan(self, kernels):
         z = torch.full((64,), torch.nan)
-        is_gpu = z.is_cuda or getattr(kernels, "target", None) == "cuda"
         slope = [*value_and_slope(kernels, "hardswish", z)][1]
-        assert (slope == 1).all() if is_gpu else slope.isnan().all()
+        assert (slope == 1).all() if is_for_a_gpu(kernels) else slope.isnan().all()
 
     def test_norm_passes_the_check_that_first_use_makes(self, kernels):
         for case in norms.cases():

@@ -43,7 +43,6 @@ const Kernels kernels = {
     [](const Pool& p) { split(loops.pool, p, cpu::pool_units(p)); },
     [](const Pool& p) { split(loops.unpool, p, p.planes); },
     [](const Fold& f) { split(loops.fold, f, f.bytes()); },
-    nullptr,
     [](Norm& n) {
       cpu::plan_norm(n, 3);  // Small tensors are to be split too.
       n.parts =

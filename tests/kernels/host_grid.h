@@ -4,6 +4,8 @@
 #include "kernels/cuda/grid.h"
 
 struct HostGrid {
+  static int multiprocessors() { return 132; }
+
   template <class Body>
   static void run(int64_t blocks, const Body& body, int64_t threads) {
     using namespace safe_ops::cuda;

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import safe_ops
+from benchmarks.figures import live_and_peak
 from safe_ops import convert, memory_report, revert
 from safe_ops._memory import report as report_module
-from safe_ops._memory.allocations import live_and_peak
 from safe_ops._ops.marks import SAFE
 
 from ..harness import assert_equal, assert_same, needs_extension, needs_native_engine

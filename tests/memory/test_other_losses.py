@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.utils import parametrizations
 
 import safe_ops
-from safe_ops._memory.allocations import live_and_peak
+from benchmarks.figures import live_and_peak
 
 from ..harness import DEVICE, DTYPES, STOCK_ERROR, assert_equal, assert_same, needs_native_engine
 from . import peak_programs

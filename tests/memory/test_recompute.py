@@ -14,11 +14,10 @@ from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
+from benchmarks.figures import live_and_peak
 from safe_ops import recompute
-from safe_ops._memory.allocations import live_and_peak
-from safe_ops._memory.trial import measure
 
-from ..harness import STOCK_ERROR, assert_same, needs_native_engine
+from ..harness import STOCK_ERROR, assert_same, measure, needs_native_engine
 
 pytestmark = needs_native_engine
 

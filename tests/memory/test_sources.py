@@ -15,6 +15,7 @@ import safe_ops
 from ..harness import (
     DEVICE,
     HEARS_EVERY_POINTER,
+    ROOT,
     STOCK_ERROR,
     assert_same,
     needs_native_engine,
@@ -141,7 +142,7 @@ def test_freed_tensor_is_reused_unless_the_allocator_is_left_as_stocks():
     code = """
         import torch, safe_ops
         from safe_ops._bench.timing import warm_the_heap
-        from safe_ops._memory.allocations import live_and_peak
+        from benchmarks.figures import live_and_peak
         old = torch.nn.functional.conv2d(torch.ones(2, 8, 32, 32), torch.ones(8, 8, 3, 3))
         safe_ops.recompute().start().stop()
         warm_the_heap()  # glibc now serves smaller blocks from its heap.
@@ -163,7 +164,9 @@ def test_freed_tensor_is_reused_unless_the_allocator_is_left_as_stocks():
             assert "allocate" in str(error)
             print(moves)
     """
-    ours, stocks = (int(python(code=code, SAFE_OPS_ALLOCATOR=v).stdout) for v in (None, "stock"))
+    ours, stocks = (
+        int(python(code=code, cwd=ROOT, SAFE_OPS_ALLOCATOR=v).stdout) for v in (None, "stock")
+    )
     assert ours < stocks
     assert (
         "SAFE_OPS_ALLOCATOR is 'no'" in python(code=code, SAFE_OPS_ALLOCATOR="no", status=1).stderr

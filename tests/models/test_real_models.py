@@ -13,9 +13,8 @@ import torchvision
 import transformers
 
 import safe_ops
-from safe_ops._memory.trial import measure
 
-from ..harness import STOCK_ERROR, assert_equal
+from ..harness import STOCK_ERROR, assert_equal, measure
 
 CONTEXTS = {
     "convert": contextlib.nullcontext,

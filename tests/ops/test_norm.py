@@ -65,14 +65,21 @@ def results(op, case, dtype=None, learned=LEARNED):
 
 def assert_as_accurate(got, case, learned=LEARNED, factor=1.5, stock=stock):
     """The root-mean-square error is stock's at most, give or take the last rounding."""
-    theirs, exact = (results(stock, case, dtype, learned) for dtype in (None, torch.float64))
+    theirs = results(stock, case, None, learned)
+    with torch.device("cpu"):  # On CUDA, stock's hardswish has a float32 constant in float64 too.
+        on_cpu = {name: v.cpu() if torch.is_tensor(v) else v for name, v in case.items()}
+        exact = results(stock, on_cpu, torch.float64, learned)
     for name, value in exact.items():
         if value is None:
             continue
         assert (got[name].dtype, got[name].shape) == (theirs[name].dtype, theirs[name].shape)
-        ours, stocks = ((r[name] - value).square().mean().sqrt() for r in (got, theirs))
+        ours, stocks = ((r[name].cpu() - value).square().mean().sqrt() for r in (got, theirs))
         rounding = torch.finfo(got[name].dtype).eps * (100 if got[name].itemsize == 8 else 2)
-        assert ours <= factor * stocks + rounding * value.abs().max(), name
+        size = value.abs().max()
+        if got[name].is_cuda and name in ("weight", "bias"):
+            # A GPU sums in float32, as stock does there, so it rounds at its partial sums' size.
+            size = max(size, (got["out"].numel() / value.numel()) ** 0.5)
+        assert ours <= factor * stocks + rounding * size, name
     assert got["out"].stride() == theirs["out"].stride()
 
 
@@ -92,7 +99,8 @@ def test_is_as_accurate_as_stock(native, activation, dtype):
             continue  # That runs stock's activation.
         case = make(x, residual, x.dim() != 4, activation=activation, training=training)
         got = results(batch_norm_act, case)
-        assert got["out"].grad_fn.name() == NODE
+        is_left_to_stock = x.is_cuda and x.dim() == 3  # Its strides are unusual.
+        assert (got["out"].grad_fn.name() == NODE) != is_left_to_stock
         assert_as_accurate(got, case, factor=2.5)
 
 

@@ -29,12 +29,6 @@ struct Tile {
   int64_t sample, part, first, end, first_channel, end_channel;
 };
 
-constexpr int kTwisterWords = 624;
-struct Twister {
-  uint32_t state[kTwisterWords];
-  int64_t unread;  // The words at the end of state that have not been drawn.
-};
-
 struct Loops {
   const char* name;
   // With stream, stores bypass the cache, and out must be aligned to 64 bytes.
@@ -46,8 +40,6 @@ struct Loops {
   void (*pool)(const Pool&, int64_t begin, int64_t end);
   void (*unpool)(const Pool&, int64_t begin, int64_t end);
   void (*fold)(const Fold&, int64_t begin, int64_t end);
-  // Each flag says whether the low 53 bits of two more words are below bound.
-  void (*draw)(Twister&, uint64_t bound, uint8_t* flags, int64_t count);
   void (*norm)(const Norm&, Stage, const Tile&);
 };
 

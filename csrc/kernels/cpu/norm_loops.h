@@ -236,10 +236,6 @@ void settle(const Norm& args, Stage stage, const Tile& tile) {
   const Norm n = args;
   const int64_t sample = tile.sample;
   for (int64_t first = tile.first_channel; first < tile.end_channel; first += n.group) {
-    const Channel<T> lead{n, sample, first};
-    const W guess = stage == Stage::kGuessCenters ? lead.guess_center()
-                    : stage == Stage::kFromSums   ? lead.saved(kCenter)
-                                                  : 0;
     const bool is_backward = stage == Stage::kFromGradient;
     double sum = 0, moment = 0;
     for (int64_t c = first;
@@ -252,9 +248,11 @@ void settle(const Norm& args, Stage stage, const Tile& tile) {
     }
     for (int64_t c = first; c < first + n.group; ++c) {
       const Channel<T> channel{n, sample, c};
-      if (stage == Stage::kGuessCenters) channel.saved(kCenter) = guess;
+      if (stage == Stage::kGuessCenters)
+        channel.saved(kCenter) = channel.guess_center(first);
       if (stage == Stage::kFromRunning) channel.from_running(true);
-      if (stage == Stage::kFromSums) channel.from_sums(guess, sum, moment, true);
+      if (stage == Stage::kFromSums)
+        channel.from_sums(channel.saved(kCenter), sum, moment, true);
       if (is_backward)
         channel.from_gradient(sum, moment, n.factors<W>(sample, 0)[c],
                               n.factors<W>(sample, 1)[c]);

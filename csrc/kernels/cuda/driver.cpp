@@ -1,7 +1,8 @@
-#include "driver.h"
-
+// Launches the CUDA kernels through the driver, from cubins that NVRTC has made. It
+// reads no header of CUDA's, so it builds where there is no toolkit.
 #include <cxxabi.h>
 #include <dlfcn.h>
+#include <pybind11/pybind11.h>
 
 #include <array>
 #include <atomic>
@@ -63,6 +64,11 @@ class Driver {
          const std::string& cubin)
       : cuda_(driver), torch_(torch), cubin_(cubin), index_(index) {}
 
+  int multiprocessors() {
+    if (!is_loaded_) load();
+    return multiprocessors_;
+  }
+
   void launch(size_t entry, int64_t blocks, void** parameters) {
     if (blocks > INT32_MAX) fail("the tensor is too large for one grid");
     void* stream = nullptr;
@@ -109,6 +115,7 @@ class Driver {
     void* module = nullptr;
     run(init_, 0u);
     run(get_device_, &device, index_);
+    run(get_attribute_, &multiprocessors_, kMultiprocessorCount, device);
     run(retain_context_, &context_, device);
     const Current current(*this, context_);
     run(load_module_, &module, cubin_.data());
@@ -118,13 +125,17 @@ class Driver {
     is_loaded_ = true;
   }
 
+  static constexpr int kMultiprocessorCount =
+      16;  // Of the driver's CUdevice_attribute.
   const std::string cuda_, torch_, cubin_;
   const int index_;
+  int multiprocessors_ = 0;
   Function<int32_t, void**> current_stream_{torch_,
                                             "aoti_torch_get_current_cuda_stream"};
   Function<unsigned> init_{cuda_, "cuInit"};
   Function<int, const char**> describe_{cuda_, "cuGetErrorString"};
   Function<int*, int> get_device_{cuda_, "cuDeviceGet"};
+  Function<int*, int, int> get_attribute_{cuda_, "cuDeviceGetAttribute"};
   Function<void**, int> retain_context_{cuda_, "cuDevicePrimaryCtxRetain"};
   Function<void**> get_context_{cuda_, "cuCtxGetCurrent"};
   Function<void*> push_context_{cuda_, "cuCtxPushCurrent_v2"};
@@ -145,19 +156,23 @@ std::array<std::atomic<Driver*>, 128> opened{};
 std::atomic<int (*)(int32_t*)> current_device{nullptr};
 
 struct DriverGrid {
-  template <class Body>
-  static void run(int64_t blocks, Body body, int64_t threads) {
-    void* parameters[] = {&body, &threads};
+  static Driver& current() {
     int32_t index = -1;
     if (current_device.load()(&index) || size_t(index) >= opened.size() ||
         !opened[index])
       fail("no kernels are loaded for device " + std::to_string(index));
-    opened[index].load()->launch(kEntry<Body>, blocks, parameters);
+    return *opened[index];
+  }
+  static int multiprocessors() { return current().multiprocessors(); }
+
+  template <class Body>
+  static void run(int64_t blocks, Body body, int64_t threads) {
+    void* parameters[] = {&body, &threads};
+    current().launch(kEntry<Body>, blocks, parameters);
   }
 };
 
-}  // namespace
-
+// What NVRTC is to compile: an entry point for each body that can be launched.
 std::string entry_points() {
   std::string source =
       "#include \"kernels/cuda/grid.h\"\nusing namespace safe_ops::cuda;\n";
@@ -171,12 +186,20 @@ std::string entry_points() {
   return source;
 }
 
-const Kernels* open_driver(const std::string& driver, const std::string& torch,
-                           int device, const std::string& cubin) {
+// The address of one device's kernels. torch's CUDA library knows the current device
+// and stream. The device is not touched before its kernels are first used.
+uintptr_t open_driver(const std::string& driver, const std::string& torch, int device,
+                      const std::string& cubin) {
   current_device =
       Function<int32_t*>(torch, "aoti_torch_get_current_device_index").call;
   opened.at(device) = new Driver(driver, torch, device, cubin);
-  return &Launcher<DriverGrid>::kernels;
+  return uintptr_t(&Launcher<DriverGrid>::kernels);
 }
 
+}  // namespace
 }  // namespace safe_ops::cuda
+
+PYBIND11_MODULE(safe_ops_launcher, module) {
+  module.def("entry_points", safe_ops::cuda::entry_points);
+  module.def("open_driver", safe_ops::cuda::open_driver);
+}

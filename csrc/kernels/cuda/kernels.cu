@@ -10,6 +10,14 @@ __global__ void __launch_bounds__(kBlock, Block<Body>::kLeastResident)
 }
 
 struct DeviceGrid {
+  static int multiprocessors() {
+    int device = 0, count = 0;
+    if (cudaGetDevice(&device) ||
+        cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device))
+      launch_failed(cudaGetErrorString(cudaGetLastError()));
+    return count;
+  }
+
   template <class Body>
   static void run(int64_t blocks, const Body& body, int64_t threads) {
     if (blocks > INT32_MAX) launch_failed("the tensor is too large for one grid");

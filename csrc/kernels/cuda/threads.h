@@ -129,7 +129,8 @@ struct PackThread {
   }
 };
 
-// Every parts-th element of one line, so that neighbouring threads read neighbours.
+// Every parts-th element of one line, so that neighbouring threads read neighbours. It
+// copies them to out, unless that is null.
 template <class T>
 struct ScanThread {
   Lines l;
@@ -139,13 +140,23 @@ struct ScanThread {
   SAFE_OPS_INLINE void operator()(int64_t thread) const {
     int64_t outer = thread;
     const int64_t column = split(outer, l.inner), part = split(outer, l.parts);
-    const T* x = static_cast<const T*>(l.x) + outer * l.size * l.inner + column;
+    const int64_t first = outer * l.size * l.inner + column, step = l.parts * l.inner;
+    const T* x = static_cast<const T*>(l.x) + first;
     int64_t winner = part;
     Wide<T> best = widen(x[part * l.inner]);
-#pragma unroll 4
-    for (int64_t i = part + l.parts; i < l.size; i += l.parts) {
-      const Wide<T> value = widen(x[i * l.inner]);
-      if (beats_in_argmax(value, best)) best = value, winner = i;
+#pragma unroll 1
+    for (int64_t i = part; i < l.size; i += 8 * l.parts) {
+      T values[8];  // All are loaded before any is stored.
+#pragma unroll
+      for (int k = 0; k < 8; ++k)
+        if (i + k * l.parts < l.size) values[k] = x[i * l.inner + k * step];
+#pragma unroll
+      for (int k = 0; k < 8; ++k) {
+        if (i + k * l.parts >= l.size) break;
+        if (l.out) static_cast<T*>(l.out)[first + i * l.inner + k * step] = values[k];
+        if (beats_in_argmax(widen(values[k]), best))
+          best = widen(values[k]), winner = i + k * l.parts;
+      }
     }
     (l.parts == 1 ? l.index : l.scratch)[thread] = winner;
   }
@@ -202,107 +213,6 @@ struct PutThread {
   int64_t threads() const { return l.outer * l.k * l.inner; }
 
   SAFE_OPS_INLINE void operator()(int64_t entry) const { put_entry<T>(l, entry); }
-};
-
-// One window.
-template <class T>
-struct PoolThread {
-  Pool p;
-
-  int64_t threads() const { return p.planes * p.height.out * p.width.out * p.channels; }
-
-  SAFE_OPS_INLINE void operator()(int64_t thread) const {
-    const Axis &h = p.height, &w = p.width;
-    int64_t plane = thread;
-    const int64_t channel = split(plane, p.channels), column = split(plane, w.out);
-    const int64_t y = split(plane, h.out);
-    const T* x =
-        static_cast<const T*>(p.x) + plane * h.in * w.in * p.channels + channel;
-    Wide<T> best = bit_cast<float>(0xff800000u);  // -inf
-    int place = int(h.first_tap(y) * w.kernel + w.first_tap(column));
-    for (int i = 0; i < int(h.kernel); ++i) {
-      const int64_t row = h.position(y, i);
-      for (int j = 0; j < int(w.kernel); ++j) {
-        const int64_t at = w.position(column, j);
-        if (!h.holds(row) || !w.holds(at)) continue;
-        Wide<T> value = widen(x[(row * w.in + at) * p.channels]);
-        if (p.relu && value < 0) value = 0;
-        if (beats_in_pool(value, best)) best = value, place = i * int(w.kernel) + j;
-      }
-    }
-    narrow(best, static_cast<T*>(p.out)[thread]);
-    p.places[thread] = uint8_t(p.relu && best <= 0 ? h.kernel * w.kernel : place);
-  }
-};
-
-// One input element, which gathers from the windows that it won. That needs no atomics.
-template <class T>
-struct UnpoolThread {
-  Pool p;
-
-  int64_t threads() const { return p.planes * p.height.in * p.width.in * p.channels; }
-
-  // Calls visit(output, tap) for each window that holds at, in the output's order.
-  template <class Visit>
-  static SAFE_OPS_INLINE void each_window(const Axis& axis, int64_t at, Visit visit) {
-    for (int tap = int(axis.kernel) - 1; tap >= 0; --tap) {
-      int64_t output = at + axis.padding - tap * axis.dilation;
-      if (output >= 0 && split(output, axis.stride) == 0 && output < axis.out)
-        visit(output, tap);
-    }
-  }
-
-  SAFE_OPS_INLINE void operator()(int64_t thread) const {
-    const Axis &h = p.height, &w = p.width;
-    int64_t plane = thread;
-    const int64_t channel = split(plane, p.channels), at = split(plane, w.in);
-    const int64_t row = split(plane, h.in);
-    Wide<T> sum = 0;
-    each_window(h, row, [&](int64_t y, int i) {
-      each_window(w, at, [&](int64_t column, int j) {
-        const int64_t from =
-            ((plane * h.out + y) * w.out + column) * p.channels + channel;
-        if (p.places[from] == i * int(w.kernel) + j)
-          sum += widen(static_cast<const T*>(p.x)[from]);
-      });
-    });
-    narrow(sum, static_cast<T*>(p.out)[thread]);
-  }
-};
-
-// One byte of the mask, and for the first threads one packed byte too.
-struct SpreadThread {
-  Spread s;
-
-  int64_t threads() const { return ceil_div(s.count, 8); }
-
-  SAFE_OPS_INLINE void operator()(int64_t byte) const {
-    const int64_t bytes = ceil_div(s.own, 8);
-    unsigned bits = 0;
-    for (int i = 0, count = int(least(8, s.count - byte * 8)); i < count;) {
-      int64_t rest = byte * 8 + i, place = split(rest, s.sizes[0]),
-              at = place * s.strides[0];
-#pragma unroll
-      for (int d = 1; d < Spread::kDims; ++d)
-        if (rest) at += split(rest, s.sizes[d]) * s.strides[d];
-      int64_t bit = at, within = s.flags ? 0 : split(bit, bytes);
-      for (const int end = int(least(count, i + s.sizes[0] - place)); i < end; ++i) {
-        bits |= unsigned(s.flags ? passes(at) : s.packed[within] >> bit & 1) << i;
-        at += s.strides[0], within += s.strides[0];
-        while (!s.flags && within >= bytes) within -= bytes, ++bit;
-      }
-    }
-    s.mask[byte] = uint8_t(bits);
-    if (!s.flags || !s.packed || byte >= bytes) return;
-    bits = 0;
-    for (int i = 0; i < 8 && byte + i * bytes < s.own; ++i)
-      bits |= passes(byte + i * bytes) << i;
-    s.packed[byte] = uint8_t(bits);
-  }
-
-  SAFE_OPS_INLINE unsigned passes(int64_t at) const {
-    return (s.flags[at] != 0) != s.invert;
-  }
 };
 
 // One packed byte.

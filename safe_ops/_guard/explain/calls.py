@@ -132,7 +132,8 @@ class Calls(internals.PassiveMode):
 
         outer, writers.running.func = getattr(writers.running, "func", None), func
         try:
-            result = func(*args, **kwargs)
+            with observer.engine.attributing([] if func in BACKWARDS else inputs):
+                result = func(*args, **kwargs)
         except Exception as error:
             with internals.without_torch_function():
                 observer.on_interruption(ended())

@@ -12,21 +12,20 @@ from ..._autograd import slots
 from ..._autograd.graph import engine_call
 from ..._autograd.tensors import storage_of
 from ..._saved import callers, records, sites
-from ..._saved.engine import WriteLog
 from ..._saved.records import Culprit, Record
 from .. import advice, errors, undeclared
 from ..errors import InplaceError, quote
 from . import calls, carried, history, node_lines, two_losses, writers
 from .names import Callers
 
-_ACTIVATIONS = ("Relu", "LeakyRelu", "Threshold", "Hardtanh")
+_ACTIVATIONS = ("Relu", "Relu6", "LeakyRelu", "Threshold", "Hardtanh")
 
 
 class SavedTensor:
     """A record, and what a message about it will need."""
 
-    def __init__(self, record: Record, tensor: Tensor, log: WriteLog) -> None:
-        self.last_op, self._first_write = log.last_op, log.follow(tensor)
+    def __init__(self, record: Record, tensor: Tensor) -> None:
+        self.call = writers.running_name()
         self.record, self.storage = record, record.storage
         self.live, self.keep_alive = record.live, record.keep_alive
         self.saved_site, self.may_be_overwritten = sites.here(), False
@@ -41,8 +40,9 @@ class SavedTensor:
         )
 
     def culprit(self) -> Culprit:
-        found = self._first_write(self.record)
-        if found.site < 0 and self.whole and (tensor := self.whole()) is not None:
+        found = self.record.culprit()
+        whole = self.whole or (self.record.version_moved() and self.leaf)
+        if found.site < 0 and whole and (tensor := whole()) is not None:
             site, tick, _ = calls.writes.get(tensor, calls.Event())
             return Culprit(site, tick, True) if tick > self.record.saved_at else found
         return found
@@ -65,7 +65,7 @@ class SavedTensor:
         node = internals.inner_node(outer)
         is_output = self.record.producer == internals.sequence_number(outer)
         if node is None:  # An op saves its output just after it writes.
-            name = re.sub(r"^.*::|\..*|_", "", self.last_op.title())
+            name = re.sub(r"\..*|_", "", self.call.title())
             return name if is_output and name else "an in-place op", is_output
         if "result" in internals.slot_names(node.__class__):
             is_output = is_output or slots.of(node, "result")[0].data is self

@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..._saved.records import Culprit
 from .names import Callers
@@ -19,11 +19,12 @@ _writes: collections.deque[_Write] = collections.deque(maxlen=4096)
 running = threading.local()  # Its func is the function of torch's that is being called.
 
 
+def running_name() -> str:
+    return getattr(getattr(running, "func", None), "__name__", "")
+
+
 def note(tick: int, site: int) -> None:
-    """Call this just before a write."""
-    func: Any = getattr(running, "func", None)
-    op = getattr(func, "__name__", "an in-place op")
-    _writes.append(_Write(tick, site, op, Callers()))
+    _writes.append(_Write(tick, site, running_name() or "an in-place op", Callers()))
 
 
 def of(culprit: Culprit) -> str:

@@ -15,9 +15,6 @@ The guards see less:
 - A ``StaleParameterWarning`` names the line of the backward, since that of the write is not known.
 - Before torch 2.14, an in-place ``RReLU`` on a view makes backward raise.
 
-``diagnose()`` is a dispatch mode here, under which stock picks other formulas for a few ops, such
-as ``prod``.
-
 Before torch 2.10 it needs the extension in order to look inside a node. With none, an in-place op
 of ours hands no copy to a producer that runs under a guard, and the write is treated as stock's
 would be.

@@ -1,12 +1,13 @@
 """The plain engine's answers to the questions of _saved/engine.py."""
 
 import collections
+import contextlib
 import ctypes
 import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,12 +16,13 @@ from torch import Tensor
 from ... import _torch as internals
 from ..._autograd.functions import is_ours
 from ..._autograd.graph import OwnHook
+from ..._autograd.tensors import storage_of
+from ..._autograd.weak import SharedWeakSet, SharedWeakValues
 from ..._torch import Hooks, hooks
-from .. import callers, native, sites
+from .. import callers, native, records, sites
 from ..engine import BEGAN, DREW, Judge, Recomputation
-from ..records import Record
+from ..records import Culprit, Record
 from ..snapshots import Snapshot
-from .writes import WriteLog
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +53,10 @@ def _random_state() -> int:
         return hash(tuple(ctypes.string_at(state.data_ptr(), state.nbytes) for state in states))
 
 
+def _is_intact(record: Record) -> bool:
+    return not (record.version_moved() or records.differs(record, record.copy(), record.live()))
+
+
 class PlainEngine:
     run_node = override_split = None
     misses_extensions = False
@@ -59,6 +65,7 @@ class PlainEngine:
         self.now: Callable[[], int] = itertools.count(1).__next__
         self.new_copy_log, self.count_draws = _CopyLog, _random_state
         self._alive = weakref.WeakSet[Snapshot]()
+        self._by_storage = SharedWeakValues[SharedWeakSet[Snapshot]]()
         self._judge: Judge
         self._recent: collections.deque[weakref.ref[Snapshot]] = collections.deque(maxlen=256)
         # No write is heard, so an optimizer's step is taken to follow a backward. These are the
@@ -70,15 +77,14 @@ class PlainEngine:
         self._judge = judge
         return []
 
-    def hooks_for_diagnose(self) -> list[hooks.Hook]:
-        return [hooks.DISPATCH_MODE]
-
     def record(self, tensor: Tensor, copies: _CopyLog, keeps: bool) -> Record:
         # A write that is not dated counts as the latest, so dating only spares refusals.
         self._date_writes(None if internals.may_start_recomputation(sites.hook_caller()) else 2)
         snapshot = Snapshot(tensor, self.now())
         self._recent.append(weakref.ref(snapshot))
         self._alive.add(snapshot)
+        snapshot.fellows = self._by_storage.setdefault(snapshot.storage, SharedWeakSet())
+        snapshot.fellows.add(snapshot)
         self._next_node = internals.next_sequence_number()
         if internals.running_backward() >= 0 and (function := callers.running_function()):
             self._follow(function, vars(function).get(BEGAN, 0), -1)
@@ -152,8 +158,17 @@ class PlainEngine:
     def count_overwrites(self) -> None:
         """No write is heard."""
 
-    def new_write_log(self) -> WriteLog:
-        return WriteLog(self.now)
+    @contextlib.contextmanager
+    def attributing(self, inputs: list[Tensor]) -> Iterator[None]:
+        with internals.without_torch_function():
+            near = (s for t in inputs for s in self._by_storage.get(storage_of(t) or -1) or ())
+            intact = [s for s in set(near) if s.heard.site < 0 and _is_intact(s)]
+        try:
+            yield
+        finally:
+            with internals.without_torch_function():
+                for snapshot in itertools.filterfalse(_is_intact, intact):
+                    snapshot.heard = Culprit(sites.of_write(), self.now(), True)
 
 
 PLAIN = PlainEngine()

@@ -43,22 +43,13 @@ def compile_instead(kernel, grid, arguments):
 
 
 def launch_everything(size, slope):
-    mask, index = (torch.empty(size, dtype=torch.uint8), torch.empty(1, 1, dtype=torch.int64))
+    mask = torch.empty(size, dtype=torch.uint8)
     backend.pack(mask.bool(), slope > 0, mask)
-    for unfolds in (False, True):
-        backend.fold(mask, 4, mask[: size // 2], unfolds)
     for dtype in DTYPES:
         x = torch.empty(2 * size, dtype=dtype)
         for formula, row in FORMULAS.items():
             backend.map(formula, slope, 0.0, x, x if row.binary else None, 1, x, mask)
         backend.map("add_relu", 0.0, 0.0, x, x[:2], size, x, mask)
-        for lines in (x.view(1, -1, 1), x.view(1, -1, 2)):
-            backend.argmax(lines, index[:, None])
-            backend.put(lines, index[:, None], slope)
-        image, window = x.view(1, 2, -1, 1), ((3, 3), (2, 2), (1, 1), (1, 1))
-        for relu in (False, True):
-            backend.pool(image, window, relu, image, mask)
-        backend.unpool(image, mask, window, image)
 
 
 backend.start = compile_instead

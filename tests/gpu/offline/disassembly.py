@@ -1,7 +1,6 @@
 import re
 import subprocess
 from pathlib import Path
-from typing import NamedTuple
 
 import triton
 
@@ -30,41 +29,15 @@ def spills(code):
     return bool(re.search(r"\b(LDL|STL)\b", code))
 
 
-def registers(binary, *options):
-    """How many a thread of each kernel takes, by name."""
-    command = [CUOBJDUMP, "--dump-resource-usage", *options, binary]
-    dump = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return {name: int(count) for name, count in re.findall(r"Function (\S+):\s+REG:(\d+)", dump)}
-
-
-class Phase(NamedTuple):
-    """Counts of instructions between two barriers."""
-
-    once: int  # Those outside its largest loop.
-    loop: int  # The longest way through that loop, without entering another.
-
-
-def _phase(code):
-    """It takes instructions by address. The inner loops serve unaligned memory alone."""
-    jumps = {
-        at: int(to[1], 16) for at, text in code.items() if (to := re.search(r"BRA.*0x(\w+)", text))
-    }
-    loops = [range(to, at + 16, 16) for at, to in jumps.items() if to < at]
-    if not loops:
-        return Phase(len(code), 0)
-    outer, longest = max(loops, key=len), {}
-    for at in reversed(outer):
-        if not any(at in loop for loop in loops if loop != outer):
-            nexts = [jumps.get(at), None if re.match(r"BRA 0x", code[at]) else at + 16]
-            ways = [0] if at == outer[-1] else [longest[to] for to in nexts if to in longest]
-            longest |= {at: 1 + max(ways)} if ways else {}
-    return Phase(len(code) - len(outer), longest[outer[0]])
-
-
-def phases(code):
-    """What follows the last exit is the slow path of a division, and is left out."""
-    parts = [{}]
-    for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", code[: code.rindex("EXIT") + 6]):
-        parts[-1][int(at, 16)] = text
-        parts += [{}] * text.startswith("BAR")
-    return [_phase(part) for part in parts]
+def bytes_in_flight(code):
+    """The most bytes that a thread asks for by 128-bit loads before it uses any of them."""
+    most, pending = 0, []
+    for text in re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?(.*?);", code):
+        target, *sources = [int(number) for number in re.findall(r"\bR(\d+)", text)] or [-1]
+        sources += [target] * text.startswith("ST")
+        if any(first <= source < first + 4 for first in pending for source in sources):
+            pending = []
+        if re.match(r"LDG\.E[\w.]*\.128", text):
+            pending.append(target)
+            most = max(most, 16 * len(pending))
+    return most

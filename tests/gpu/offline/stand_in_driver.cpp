@@ -6,7 +6,6 @@
 #include <elf.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <map>
 #include <string>
 #include <utility>
@@ -24,22 +23,11 @@ std::map<std::string, Run>& bodies() {
   return all;
 }
 
-// While this is set, a launch is only described there, as a line of text.
-FILE* plans = nullptr;
-
 template <class Body>
 bool run_grid(int64_t blocks, void** parameters) {
   const Body& body = *static_cast<Body*>(parameters[0]);
   const int64_t threads = *static_cast<int64_t*>(parameters[1]);
-  if (!plans) HostGrid::run(blocks, body, threads);
-  if constexpr (std::is_base_of_v<NormPlan, Body>) {
-    const safe_ops::Norm& n = body.n;
-    if (plans)
-      fprintf(plans, "%ld %d %d %ld %ld %d %d\n", blocks, body.sums, body.applies,
-              n.mask_bytes(),
-              safe_ops::ceil_div(n.parts * n.group * body.span(), kBlock),
-              1 << body.width_bits, body.span());
-  }
+  HostGrid::run(blocks, body, threads);
   return threads == body.threads() && blocks == safe_ops::ceil_div(threads, kBlock);
 }
 
@@ -52,6 +40,8 @@ const bool kKnown = [] {
 }();
 
 struct ListingGrid {
+  static int multiprocessors() { return 0; }
+
   template <class Body>
   static bool run(int64_t, const Body&, int64_t) {
     return kKnown<Body>;
@@ -80,13 +70,8 @@ const void* listed = &Launcher<ListingGrid>::kernels;
 // The tests set and read these.
 struct State {
   int64_t device, stream, next_error, launches, modules, most_threads, last_device,
-      last_stream, architecture[2];
+      last_stream, architecture[2], multiprocessors;
 } state;
-
-void describe_launches(const char* path) {
-  if (plans) fclose(plans);
-  plans = path ? fopen(path, "w") : nullptr;
-}
 
 int64_t context_depth() { return contexts.size(); }
 
@@ -110,6 +95,13 @@ CUresult cuGetErrorString(CUresult error, const char** text) {
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   *device = 100 + ordinal;
   return ordinal < 2 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  *value = state.multiprocessors;
+  return attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+             ? CUDA_SUCCESS
+             : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {

@@ -2,6 +2,8 @@
 
 import sys
 
+from benchmarks import kernels
+
 from ...harness import ROOT, python
 from .. import check
 
@@ -13,6 +15,8 @@ def test_every_part_runs_or_says_that_it_did_not(tmp_path):
     assert f"| side streams and graphs | {check.NOT_RUN} |" in report
     for row in ("relu, chain of 8, 2^10", "squeezenet1_1", "8 x Linear(64, 64) and ReLU, batch 32"):
         assert f"| {row} |" in report
+    for row in (*kernels.NORMS, *kernels.OPS, "resnet50, channels-last", "detector, channels-last"):
+        assert f"| {row}" in report
     assert "stock wins up to" in report and "| batch norm and ReLU, channels-last |" in report
 
 
