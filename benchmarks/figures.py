@@ -1,23 +1,16 @@
-"""Times, peaks, and a figure beside its target."""
+"""Times, and a figure beside its target."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 
 from safe_ops._bench.timing import Work, race_in_full
-from safe_ops._memory.allocations import changes_in
 
 
 def race(
     rivals: Mapping[str, Work], seconds: float, device: torch.device | str
 ) -> dict[str, float]:
     return {name: times.total for name, times in race_in_full(rivals, seconds, device).items()}
-
-
-def live_and_peak(work: Callable[[], object], device: str = "cpu") -> tuple[int, int]:
-    """The bytes that work's result keeps alive on a kind of device, and the most meanwhile."""
-    levels = changes_in(work, device)[1]
-    return levels[-1], max(levels)
 
 
 def against(figure: float, target: float | None, *, at_least: bool = False) -> str:

@@ -16,8 +16,9 @@ import safe_ops
 from safe_ops._backend import compile_graph  # By name, it would have to be installed.
 from safe_ops._bench.tables import table_header, table_row
 from safe_ops._bench.timing import Work
+from safe_ops._memory.allocations import live_and_peak
 
-from .figures import against, live_and_peak, race
+from .figures import against, race
 from .layouts import LAYOUTS
 
 
@@ -142,7 +143,7 @@ def _row(row: Row, x: Tensor, layout: Any, seconds: float, compiled: bool) -> tu
     first = {way: _first_step(rivals[way], x) for way in ("ours", "default") if way in rivals}
     times = race(rivals, 5 * seconds, x.device)
     speed = {way: times["eager"] / taken for way, taken in times.items()}
-    peaks = {way: live_and_peak(work, x.device)[1] for way, work in rivals.items()}
+    peaks = {way: live_and_peak(work, x.device.type)[1] for way, work in rivals.items()}
     peak = {way: each / peaks["eager"] for way, each in peaks.items()}
     least = speed.get("default") if x.is_cuda else speed["fuse"]
     cells = [

@@ -11,8 +11,9 @@ from torch.autograd.graph import allow_mutation_on_saved_tensors
 
 import safe_ops
 from safe_ops._bench.tables import table_header, table_row
+from safe_ops._memory.allocations import live_and_peak
 
-from .figures import live_and_peak, race
+from .figures import race
 from .steps import Context, training_step
 
 

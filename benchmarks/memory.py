@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 import safe_ops
 from safe_ops._bench.tables import table_header, table_row
+from safe_ops._memory.allocations import live_and_peak
 
-from .figures import live_and_peak
 from .steps import Context
 
 

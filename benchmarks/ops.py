@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 import safe_ops
 from safe_ops._bench.cases import CASES, Case, Op, batch_norm, group_norm, top_k
@@ -82,7 +83,12 @@ def _rows(on_cpu: bool) -> Iterator[Row]:
         yield shaped(f"scatter_onehot, k={k}", top_k(k), shape, target)
     yield shaped("relu_max_pool2d", CASES["relu_max_pool2d"], (16, 64, 112, 112), 3)
     batch = 8 if on_cpu else 128
-    instance_norm = group_norm("leaky_relu", as_instance_norm=True)
+    instance_norm = group_norm("leaky_relu")._replace(
+        stock=lambda x, *affine: F.leaky_relu(F.instance_norm(x, None, None, *affine)),
+        ours=lambda x, *affine: safe_ops.group_norm_act(
+            x, x.size(1), *affine, activation="leaky_relu"
+        ),
+    )
     for name, case, sizes, first, last in (
         ("batch_norm_act, relu", batch_norm("relu"), (256, 28, 28), 2.0, 1.5),
         ("batch_norm_act, silu", batch_norm("silu"), (256, 28, 28), 2.0, 1.6),

@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 import safe_ops
 from safe_ops._bench.tables import table_header, table_row
 from safe_ops._bench.timing import Work
+from safe_ops._memory.allocations import live_and_peak
 
-from .figures import against, live_and_peak, race
+from .figures import against, race
 from .models import TASKS, Task
 from .steps import Context
 

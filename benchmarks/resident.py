@@ -12,8 +12,9 @@ import torch
 
 import safe_ops
 from safe_ops._bench.tables import table_header, table_row
+from safe_ops._memory.allocations import live_and_peak
 
-from .figures import against, live_and_peak
+from .figures import against
 from .models import TASKS
 
 # The targets, as shares of stock's growth.

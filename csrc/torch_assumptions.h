@@ -1,6 +1,5 @@
 // All that the extension assumes of torch beyond what its headers declare. Read this
-// file against each new release. safe_ops/_torch/hooks.py lists the hooks, and probes
-// them.
+// file against each new release. _torch/hooks.py lists the hooks, and probes them.
 #pragma once
 
 #include <ATen/MapAllocator.h>
@@ -160,8 +159,7 @@ inline bool is_sole_reference(const at::Tensor& t) {
 }
 
 // The same by the engine's own rule for adding to a gradient in place.
-// The gradient may be a whole view, and may have a Python object that no Python code
-// has.
+// The gradient may be a whole view, with a Python object that no Python code has.
 template <class Tensor>
 bool is_stealable(const Tensor& t) {
   const auto has_one_holder = [](const auto& each) {

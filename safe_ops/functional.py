@@ -10,13 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from ._autograd import readers
 from ._kernels import activations
 from ._ops import autograd, checks, compiled, constants, draws, fx, node, norm, scatter, stock
-from ._ops.attempts import (
-    is_served,
-    run_dropout,
-    try_activation,
-    try_node,
-    try_scatter,
-)
+from ._ops.attempts import is_served, run_dropout, try_activation, try_node, try_scatter
 from ._ops.fill import fill
 from ._ops.inplace import prepare_write
 from ._ops.pooling import try_max_pool2d

@@ -86,10 +86,8 @@ class BatchNormAct(nn.Module):
             return None  # Stock words the error.
         if residual is not None:
             check_residual(type(self).__name__, x, residual)
-        layer: Any = norm
-        return batch_norm(
-            x, advance(layer), layer.weight, layer.bias, layer.eps, activation, residual
-        )
+        bn: Any = norm
+        return batch_norm(x, advance(bn), bn.weight, bn.bias, bn.eps, activation, residual)
 
     def become_stock(self) -> None:
         """Become an ``nn.Sequential``, unless a caller needs the residual, which that lacks."""

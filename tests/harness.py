@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from safe_ops._kernels import backends
+from safe_ops._kernels import native as kernels
 from safe_ops._memory.trial import Trial, Way
 from safe_ops._saved import native, stack
 
@@ -47,9 +48,19 @@ EDGE_VALUES = [0.0, -0.0, float("nan"), float("inf"), -float("inf"), 1.0, -1.0, 
 EDGE_VALUES += [0.3, 1e-7, -1e-7, 1e-40, -1e-40, 65504.0]
 
 
+def forget_backends():
+    """Each device's backend is then chosen again on its next use."""
+    for device, backend in backends._chosen.items():
+        if backend.name in ("cpp", "cuda"):
+            kernels.load_cpu().serve(str(device), False)
+            kernels.load_cpu().serve_norms(str(device), False)
+    backends._chosen.clear()
+    backends._with_norms.clear()
+
+
 def use_backend(name):
     os.environ["SAFE_OPS_BACKEND"] = name
-    backends.reset()
+    forget_backends()
 
 
 def require(*programs):

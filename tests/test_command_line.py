@@ -41,8 +41,14 @@ def test_report_names_a_feature_that_fails_and_a_torch_that_is_untested():
         sys.exit(__main__.main([]))
     """
     out = forked(code=code, status=1, SAFE_OPS_BACKEND="torch").stdout
-    assert "self-check FAILED" in out and "self-check passed" not in out and "This torch is newer" in out
-    assert "the Safe modules: FAILED: RuntimeError: its gradient" in out and "the ops: passed" in out
+    assert (
+        "self-check FAILED" in out
+        and "self-check passed" not in out
+        and "This torch is newer" in out
+    )
+    assert (
+        "the Safe modules: FAILED: RuntimeError: its gradient" in out and "the ops: passed" in out
+    )
     assert "protect() cannot run on torch 2.99.0, which lacks torch._C._storage_Use_Count" in out
 
 

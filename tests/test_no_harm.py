@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
-from benchmarks.figures import live_and_peak
 from safe_ops import InplaceError, diagnose, protect, recompute
+from safe_ops._memory.allocations import live_and_peak
 
 from .harness import DTYPES, assert_same, needs_native_engine
 from .table import each_op, stock_of

@@ -22,8 +22,7 @@ enum Statistic { kCenter, kScale, kOffset, kInvstd, kRemainder, kStatistics };
 // neighbouring channels of one sample. So a batch norm has one sample and groups of 1,
 // an instance norm has many samples, and a group norm has larger groups too.
 //
-// A run is one plane, or one row if inner is 1. In a mask, each run has bytes of its
-// own.
+// A run is one plane, or one row if inner is 1. Each has its own bytes of a mask.
 //
 // Forward: out = act(norm(x + addend) + other), and mask notes where the slope is 1. It
 // writes statistics, and updates mean and var if the source is the batch. The addend

@@ -68,8 +68,7 @@ bool may_be_saved(const at::Tensor& x) {
   if (!node) return false;
   const Producer known = describe(*node);
   if (known.saves_result) return true;
-  // What else it has saved is one more tensor on the storage. A guard has a weak
-  // reference.
+  // What else it has saved is one more tensor on the storage. A guard's is weak.
   return known.saves && (int(x.storage().use_count()) > 1 + x.is_view() ||
                          is_weakly_held(x.storage()));
 }

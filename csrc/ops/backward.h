@@ -50,8 +50,7 @@ at::Tensor zeros_with(const autograd::Edge& edge, const at::Tensor& like);
 at::Tensor anchored(const at::Tensor& grad, const autograd::edge_list& anchors,
                     const at::Tensor& like);
 
-// Watches whichever of these tensors stock's op would have saved. It is in
-// activation.cpp.
+// Watches whichever of these tensors stock's op would have saved.
 void watch_as_stock(readers::Watch& watch, int formula, bool inplace,
                     const at::Tensor& x, const at::Tensor& out,
                     const at::Tensor& operand);
@@ -77,8 +76,7 @@ class Backward : public autograd::Node {
   readers::Watch watch;
 
  protected:
-  // All that gradients() reads of the node, and a node with the same that is in no
-  // graph.
+  // All that gradients() reads of the node, and a like node that is in no graph.
   virtual std::vector<int64_t> settings() const = 0;
   virtual NodePointer blank() const = 0;
 

@@ -1,7 +1,7 @@
-// Chooses the instruction set and the kind of store, and spreads the loops over
-// threads.
+// Chooses the instruction set and the kind of store, and spreads work over threads.
 #include "cpu_launch.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
 
@@ -169,6 +169,21 @@ void norm_backward(const Norm& n) {
 
 const Kernels kernels = {map,    pack, argmax, put,  pool,
                          unpool, fold, plan,   norm, norm_backward};
+
+void bernoulli(const at::Tensor& flags, double p, std::optional<at::Generator> given) {
+  TORCH_CHECK(flags.is_cpu() && flags.is_non_overlapping_and_dense() && p >= 0 &&
+              p <= 1);
+  auto* source = at::check_generator<at::CPUGeneratorImpl>(given);
+  auto* out = reinterpret_cast<uint8_t*>(flags.mutable_data_ptr<bool>());
+  const std::lock_guard lock(source->mutex_);
+  at::mt19937 engine = source->engine();
+  at::mt19937_data_pod data = engine.data();
+  loops().draw(data.state_.data(), --data.left_, uint64_t(std::ceil(std::ldexp(p, 53))),
+               out, flags.numel());
+  data.next_ = data.state_.size() - data.left_++;
+  engine.set_data(data);
+  source->set_engine(engine);
+}
 
 const char* instruction_set() { return loops().name; }
 

@@ -1,5 +1,4 @@
-// Memory order, as in safe_ops/_kernels/layout.py. An order lists dimensions, outermost
-// first.
+// Memory order, as in _kernels/layout.py. An order lists dimensions, outermost first.
 #pragma once
 
 #include <ATen/EmptyTensor.h>

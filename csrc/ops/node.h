@@ -13,8 +13,7 @@ void serve(c10::Device device, bool served);
 // Whether this is a float tensor on such a device, in an ordinary eager call.
 bool is_served(const at::Tensor& x);
 // The same, but a dispatch mode may be active. The norms and pooling have no Python
-// twin that saves the same tensors, which a checkpoint needs, so they stay under a
-// mode.
+// twin that saves the same tensors, as a checkpoint needs, so they stay on.
 bool is_served_under_modes(const at::Tensor& x);
 
 // Whether the node that made x may have saved it. If so, Python must hand that node a
@@ -33,8 +32,7 @@ void describe_stock(std::string_view formula, std::optional<std::string> saves,
                     bool follows_grad);
 
 // Runs a formula. operand is the second input of a binary one, or the flags of a gated
-// one. If stock's op would save another tensor in the operand's place, that is given
-// too.
+// one. If stock's op would save another tensor in the operand's place, give that too.
 at::Tensor try_activate(const at::Tensor& x, const Call& call, bool inplace,
                         const at::Tensor& operand, const at::Tensor* saved = nullptr);
 

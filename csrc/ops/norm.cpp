@@ -87,8 +87,7 @@ at::Tensor contiguous(const at::Tensor& t) {
   return t.movedim(1, -2).contiguous().movedim(-2, 1).contiguous();
 }
 
-// Stock's group and instance norms save such a copy, so the original may be
-// overwritten.
+// Stock's group and instance norms save such a copy, so the original may be written.
 at::Tensor as_stock_saves(const at::Tensor& x, const NormOptions& options) {
   if (options.kind != NormKind::kInstance || x.is_contiguous() || options.keeps_layout)
     return options.groups ? x.contiguous(x.suggest_memory_format()) : x;

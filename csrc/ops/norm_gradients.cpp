@@ -73,8 +73,7 @@ at::Tensor with_usual_strides(const at::Tensor& t) {
   return is_last ? usual.movedim(-1, 1) : usual;
 }
 
-// A statistic or a parameter, shaped to broadcast with a tensor of this many
-// dimensions.
+// A statistic or a parameter, shaped to broadcast over this many dimensions.
 at::Tensor broadcastable(const at::Tensor& values, int64_t dims) {
   at::DimVector shape(dims, 1);
   shape[0] = -1, shape[1] = values.size(-1);

@@ -1,6 +1,7 @@
 #include "operators.h"
 
 #include <torch/csrc/autograd/variable.h>
+#include "cpu_launch.h"
 
 #include "layout.h"
 
@@ -39,6 +40,8 @@ void put_ones_(const at::Tensor& x, const at::Tensor& winners, int64_t dim,
 }  // namespace
 
 void define_operators() {
+  define_operator("bernoulli_(Tensor(a!) flags, float p, Generator? generator) -> ()",
+                  cpu::bernoulli);
   define_operator(
       "map_into(Tensor input, Tensor? other, Tensor? gate, Tensor(a!) result, "
       "int formula, float a, float b, bool keeps_mask) -> Tensor?",

@@ -1,5 +1,4 @@
-// The kernels that patch() puts on stock's ops. safe_ops/_patch/switch.py is their
-// twin.
+// The kernels that patch() puts on stock's ops. _patch/switch.py is their twin.
 //
 // The dispatcher cannot take a kernel out while another thread may be calling it. So
 // each is registered once, stays, and passes its op on unless a flag is set.

@@ -1,6 +1,5 @@
 // The kernels on tensors. Each call checks types, devices and sizes itself, so that no
-// caller can make a kernel leave its memory. Tensors are dense, and read in memory
-// order.
+// caller can make a kernel leave its memory. Dense tensors are read in memory order.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -28,8 +27,7 @@ class PerDevice {
   std::array<std::atomic<T>, 129> values_{};
 };
 
-// Returns the earlier ones. A test may give the CPU a grid whose threads run on the
-// host.
+// Returns the earlier ones. A test may give the CPU an emulated grid.
 const Kernels* set_kernels(c10::Device device, const Kernels* kernels);
 
 std::optional<DType> kernel_type(at::ScalarType type);

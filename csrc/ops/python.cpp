@@ -172,8 +172,7 @@ py::list objects_of(std::vector<c10::IValue> arguments) {
   return objects;
 }
 
-// The twin of python_code_under() in safe_ops/_autograd/graph.py, for any size of
-// graph.
+// The twin of python_code_under() in _autograd/graph.py, for any size of graph.
 std::pair<py::list, py::list> python_code_under(const std::vector<at::Tensor>& roots) {
   using namespace torch::autograd;
   py::list functions, tables;
@@ -238,8 +237,7 @@ struct ForLarge final : c10::OperatorKernel {
 
 void override_for_large(const std::string& op, const py::object& kernel, size_t on_cpu,
                         size_t on_gpu) {
-  // Neither is ever destroyed, since the dispatcher or Python may be gone first at
-  // exit.
+  // Never destroyed, since the dispatcher or Python may be gone first at exit.
   auto* library = new torch::Library(torch::Library::IMPL, "aten", std::nullopt,
                                      __FILE__, __LINE__);
   for (const auto key :

@@ -63,8 +63,7 @@ class Arguments {
 
 // Batch norm from the statistics that it saved, in one pass and not three. CUDA's op
 // ends in the very kernel that is called here. As a frozen norm of unit variance, the
-// CPU's kernel does the same arithmetic. The inputs end with the mean and the inverse
-// deviation.
+// CPU's kernel does the same arithmetic. The inputs end with the mean and invstd.
 at::Tensor normalise(std::vector<at::Tensor>& inputs, bool) {
   const at::Tensor &weight = inputs[1], &bias = inputs[2], &mean = inputs[3];
   if (mean.is_cuda())
@@ -132,8 +131,7 @@ void record_dropout(const Stack& stack, c10::function_ref<void()> run) {
 }
 
 // The next two are operators of csrc/ops/. Each is replayed by one whose arguments are
-// the input, a second input, a mask or statistics, the result, and then these
-// constants.
+// the input, a second input, a mask or statistics, the result, and these constants.
 Replay into(const char* name, const at::Tensor& out, bool has_second, bool has_extra,
             Stack constants) {
   return [=, op = c10::Dispatcher::singleton().findSchemaOrThrow(name, ""),

@@ -42,8 +42,7 @@ class Planner {
       : bytes_(bytes), stream_(stream) {}
 
   bool through_recipe(Contents& contents) {
-    // Memory may be reused in the order of the stream that it was made on, and no
-    // other.
+    // Memory is reused in the order of the stream that it was made on, and no other.
     if (!contents.recipe || contents.recipe->stream != stream_ ||
         ++tried_ > limits.most_steps ||
         (plan.moved += contents.recipe->moved) > limits.most_moved * bytes_)
@@ -355,8 +354,7 @@ at::Tensor Dropped::unpack() {
   const bool is_read_only = node && is_generated(*node.get());
   if (Rebuilder::is_borrowed(memory) || (memory.use_count() > 1 && !is_read_only))
     memory = Region(Span{0, contents_->bytes}).view(memory).clone().storage();
-  // The sources go before the node makes its results, or the peak could be above
-  // stock's.
+  // The sources go before the node makes its results, or the peak could pass stock's.
   if (is_read_only && !autograd::get_current_graph_task_keep_graph()) {
     const Lock lock;
     own_ = memory;

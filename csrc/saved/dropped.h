@@ -1,5 +1,4 @@
-// A saved tensor that recompute() has let go of, and rebuilds when backward asks for
-// it.
+// A saved tensor that recompute() has let go of, and rebuilds in backward.
 #pragma once
 
 #include "contents.h"
@@ -19,8 +18,7 @@ class Dropped {
   // For a tensor that stock does not save, and that may be overwritten. If it cannot be
   // rebuilt, it is its own source. Null if its writes could go unheard.
   static std::shared_ptr<Dropped> hold(const at::Tensor& t);
-  // Rebuilds these now and lets their sources go, if they take no more than these
-  // bytes.
+  // Rebuilds these now and lets their sources go, if they fit in these bytes.
   static void keep_if_within(std::vector<std::shared_ptr<Dropped>> all, int64_t bytes);
   ~Dropped();
 

@@ -27,8 +27,7 @@ std::atomic<bool> is_careful{false};
 struct Target {
   Target(const at::Tensor& t, Effect effect)
       : tensor(t), effect(effect), storage(storage_of(t)) {
-    // A subclass's wrapper has no bytes. The ops on what it wraps are heard in their
-    // turn.
+    // A subclass's wrapper has no bytes. The ops on what it wraps are heard too.
     if (t.unsafeGetTensorImpl()->is_python_dispatch() || t.is_meta()) storage = nullptr;
     if (!storage) return;
     region = Region::of(t);
@@ -83,8 +82,7 @@ class Scope {
 };
 
 void Scope::announce() {
-  // What one of torch's ops does to its temporaries is no part of the program's
-  // history.
+  // What torch's ops do to their temporaries is no part of the program's history.
   const bool is_inner = outer_ && outer_->trust == Trust::kTorch;
   bool is_awaited = is_careful && !is_inner && stale_reads::is_of_interest();
   std::optional<Lock> lock(std::in_place);
@@ -214,8 +212,7 @@ void collect(Scope& scope, const Roles& roles, c10::ArrayRef<c10::IValue> argume
   });
 }
 
-// Most writes fill a result that another op has just allocated, and that nothing knows
-// of.
+// Most writes fill a result that an op has just allocated, and nothing knows of.
 bool writes_only_a_temporary(const Roles& roles, c10::ArrayRef<c10::IValue> arguments) {
   if (roles.effects.size() != 1 || !arguments[roles.effects[0].first].isTensor())
     return false;

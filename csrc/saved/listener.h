@@ -16,14 +16,12 @@ void catch_up();
 // Hears `tensor.data = other`, for good.
 void hear_rebinding();
 
-// Also puts it on the pointwise ops and on those named, so that their recipes are
-// recorded.
+// Also puts it on the pointwise ops and on those named, to record their recipes.
 void hear_cheap_ops(const std::map<std::string, std::string>& replays);
 // Whether this thread is inside an op that is being listened to.
 bool is_inside_an_op();
 
-// It passes each op straight on unless there is a record. These need the
-// lock.
+// It passes each op on unless there is a record. These need the lock.
 void retain(bool is_careful);
 void release();
 

@@ -108,8 +108,7 @@ auto bind(py::module_& module, const char* name) {
 }  // namespace
 
 Writer find_writer() {
-  // A worker thread of OpenMP or gloo has no Python stack, and must not wait for the
-  // GIL.
+  // A worker of OpenMP or gloo has no Python stack, and must not wait for the GIL.
   if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return {};
   const py::gil_scoped_acquire gil;
   const py::error_scope keep_pending_error;

@@ -124,8 +124,7 @@ Culprit Record::culprit() const {
     // protect() asks about every cure, and for it a write to the same storage will do.
     if (++steps > 64 && !copies_->is_careful && !found.tick)
       return {w->site, now(), true};
-    // Memory may be handed out only to be read, so an op that writes is a better
-    // suspect.
+    // Memory may be handed out only to be read, so a write is a better suspect.
     if (w->changes && w->region.may_overlap(region) && (w->is_declared || !found.tick))
       found = {w->site, w->tick, w->is_declared};
   }

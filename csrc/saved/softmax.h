@@ -16,8 +16,7 @@
 // 4. Likewise, the forward overwrites its copy of an input that is not contiguous.
 //
 // For example, in `logits[:, :-1].log_softmax(-1).gather(...)` the forward holds the
-// logits and the output. Backward holds the output and the zeros that gather's backward
-// has made.
+// logits and the output. Backward holds the output and the zeros of gather's backward.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -3,8 +3,7 @@
 // A checkpoint, or any Function that recomputes, reads whatever it closes over as that
 // is then, and no hook sees those tensors. So every write is noted. Once one could
 // matter, an observer of torch's, as the profiler is, hears the ops that run in a
-// Function's backward or in foreign unpack hooks, and compares what they read with the
-// notes.
+// Function's backward or in foreign unpack hooks, and checks their reads against these.
 #pragma once
 
 #include <ATen/record_function.h>

@@ -385,8 +385,7 @@ at::Tensor Watch::rebuild(const Record& record) {
   const Span span = aligned(extent_.with(reach_));
   const bool reuses = image_ && image_at_ > record.saved_at && image_span_.holds(span);
   const auto patches = patches_since(record, reuses ? image_at_ : INT64_MAX);
-  // With few patches, starting afresh for the next record is cheaper than keeping an
-  // image.
+  // With few patches, starting afresh for the next record is cheaper than an image.
   const bool is_one_off = !reuses && patches.size() <= kFew;
   const auto touches = [&](auto* w) { return w->patched.may_overlap(record.region); };
   if (is_one_off && std::ranges::none_of(patches, touches)) return {};

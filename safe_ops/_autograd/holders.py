@@ -62,12 +62,9 @@ class Holders:
     def has_alias(self, memory: Tensor, version: int) -> bool:
         """Whether a node has saved it through a tensor that has another version counter."""
         own, start = storage_of(memory), internals.address_of(memory)
-        return any(
-            internals.version_of(t) != version for t in self._saved.get(own, {}).values()
-        ) or any(
-            key != own and start <= address < start + memory.nbytes
-            for key, address in self._borrowed
-        )
+        if any(internals.version_of(t) != version for t in self._saved.get(own, {}).values()):
+            return True
+        return any(key != own and 0 <= at - start < memory.nbytes for key, at in self._borrowed)
 
     def may_python_read(self, memory: Tensor) -> bool:
         saved = self._saved.get(storage_of(memory), {})

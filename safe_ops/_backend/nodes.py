@@ -58,7 +58,7 @@ _LOCAL |= _spellings("unsqueeze to item sub rsqrt")
 
 def value(argument: Any) -> Any:
     """The fake tensor that a node gives, or None for anything else, such as a subclass."""
-    example = argument.meta.get("example_value") if isinstance(argument, Node) else None
+    example: Any = argument.meta.get("example_value") if isinstance(argument, Node) else None
     return example if internals.is_fake(example) and example.layout == torch.strided else None
 
 
@@ -121,7 +121,7 @@ def has_shape(tensor: Tensor, shape: tuple[Any, ...]) -> bool:
 
 
 def memory_of(nodes: Iterable[Node]) -> set[Any]:
-    examples = (node.meta.get("example_value") for node in nodes)
+    examples: list[Any] = [node.meta.get("example_value") for node in nodes]
     parts = (t for each in examples for t in (each if isinstance(each, list | tuple) else [each]))
     tensors = (t for t in parts if internals.is_fake(t) and t.layout == torch.strided)
     return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}

@@ -58,14 +58,13 @@ def follow_results(graph: Graph) -> None:
     """Where an op returns its very input, let what comes later use the op's node, or skip it."""
     places = {node: place for place, node in enumerate(graph.nodes)}
     for node in places:
+        activation = nodes.activation_of(node)
         if node.target is stock.dropout:
             given = nodes.arguments(node, {"input": None, "p": 0.5, "training": True, "inplace": 0})
             if given and (given["p"] == 0 or given["training"] is False):
                 node.replace_all_uses_with(given["input"])
                 graph.erase_node(node)
-        elif nodes.operands(node, SUMS_IN_PLACE) or getattr(
-            nodes.activation_of(node), "inplace", 0
-        ):
+        elif nodes.operands(node, SUMS_IN_PLACE) or (activation and activation.inplace):
             for user in [user for user in input_of(node).users if places[user] > places[node]]:
                 user.replace_input_with(input_of(node), node)
 

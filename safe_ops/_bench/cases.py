@@ -11,7 +11,6 @@ from torch.nn import functional as F
 
 from .. import functional as ours
 from .._ops import stock
-from .._ops.stock import activation_named
 
 Op = Callable[..., Tensor]
 
@@ -42,11 +41,8 @@ def top_k(k: int, dim: int = -1) -> Case:
     def eager(x: Tensor) -> Tensor:
         return x.scatter(dim, x.argmax(dim, keepdim=True) if k == 1 else x.topk(k, dim).indices, 1)
 
-    return Case(
-        eager,
-        lambda x: ours.scatter_onehot(x, dim, k=k),
-        oracle=lambda x: stock.scatter_onehot(x, dim, k=k),
-    )
+    mine, oracle = (functools.partial(m.scatter_onehot, dim=dim, k=k) for m in (ours, stock))
+    return Case(eager, mine, oracle=oracle)
 
 
 def batch_norm(activation: str) -> Case:
@@ -59,25 +55,16 @@ def batch_norm(activation: str) -> Case:
     return Case(theirs, mine, parameters, is_exact=False, rereads_input=True)
 
 
-def group_norm(activation: str, *, as_instance_norm: bool = False) -> Case:
+def group_norm(activation: str) -> Case:
+    def on(home: Any) -> Op:
+        return lambda x, *affine: home.group_norm_act(
+            x, math.gcd(x.size(1), 32), *affine, activation=activation
+        )
+
     def parameters(x: Tensor) -> list[Tensor]:
         return [x.new_ones(x.size(1), requires_grad=True) for _ in range(2)]
 
-    def groups(x: Tensor) -> int:
-        return x.size(1) if as_instance_norm else math.gcd(x.size(1), 32)
-
-    def theirs(x: Tensor, *affine: Any) -> Tensor:
-        out = (
-            F.instance_norm(x, None, None, *affine)
-            if as_instance_norm
-            else F.group_norm(x, groups(x), *affine)
-        )
-        return activation_named(out, activation, 0.01)
-
-    def mine(x: Tensor, *affine: Any) -> Tensor:
-        return ours.group_norm_act(x, groups(x), *affine, activation=activation)
-
-    return Case(theirs, mine, parameters, is_exact=False, rereads_input=True)
+    return Case(on(stock), on(ours), parameters, is_exact=False, rereads_input=True)
 
 
 CASES = {

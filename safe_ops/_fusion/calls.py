@@ -78,11 +78,7 @@ def hear_activations() -> None:
 def try_norm(layer: Any, input: Any, activation: Activation = NO_ACTIVATION) -> Tensor | None:
     """A marked layer's result, or None where its stock forward should run."""
     mark = vars(layer)[FUSED]
-    if (
-        type(layer) is not mark.cls
-        or not norm.is_served(input)
-        or input.dim() not in mark.kind.dims
-    ):
+    if not (type(layer) is mark.cls and norm.is_served(input) and input.dim() in mark.kind.dims):
         return None
     if modes.count()[0] or not (
         has_own_forward(layer) and all(map(_is_unreplaced, mark.kind.calls))

@@ -34,11 +34,8 @@ def _with_pairs(cls: type[nn.Module], stock: Forward) -> Forward:
     """It is the container that runs a pair as one op, since a user may call its norm alone."""
     if stock.__globals__ is not vars(nn.modules.container):  # Somebody has replaced it.
         return lambda *args, **kwargs: stock(*args, **kwargs)
-    is_compiling, holds_one, try_pair = (
-        is_dynamo_compiling,
-        calls.holds_a_marked_norm,
-        calls.try_pair,
-    )
+    is_compiling, try_pair = is_dynamo_compiling, calls.try_pair
+    holds_one = calls.holds_a_marked_norm
 
     def forward(self: Any, input: Any) -> Any:
         if is_compiling() or not holds_one(self):

@@ -40,7 +40,10 @@ WRITTEN_TOO_SOON = (
     "the forward read a clone, as in weight.clone(). If that forward only gives a constant, "
     "such as a target, run it under torch.no_grad()."
 )
-PARAMETER = f"If two losses share a forward: {TWO_LOSSES} diagnose() tells if that is the cause."
+PARAMETER = (
+    f"Do two losses share a forward? {TWO_LOSSES} Or does a tensor bring a finished step's graph "
+    "into this one? Then detach() it between the steps. diagnose() tells which."
+)
 
 CARRIED = (
     "{tensor} brings a finished step's graph into this one. If it is state or data, detach() it "

@@ -25,12 +25,8 @@ def trial(name: str, make_policy: Callable[[], Policy], engine: Engine) -> Trial
 
 def common_hooks(engine: Engine) -> list[hooks.Hook]:
     stack = hooks.SAVED_TENSOR_HOOKS, hooks.HOOK_STACK_FUNCTIONS
-    return [
-        *stack,
-        *engine.hooks_for_guards(functools.partial(recomputation.judge, engine)),
-        *new_readers.install(engine),
-        *identities.install(),
-    ]
+    own = engine.hooks_for_guards(functools.partial(recomputation.judge, engine))
+    return [*stack, *own, *new_readers.install(engine), *identities.install()]
 
 
 def curing_hooks(engine: Engine) -> list[hooks.Hook]:

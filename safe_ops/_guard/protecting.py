@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from .. import _torch as internals
-from .._autograd.graph import engine_call
 from .._autograd.tensors import storage_of, tensors_in
 from .._saved import callers, engines, exemptions, records, sites
 from .._saved.blocks import FunctionT
@@ -25,13 +24,11 @@ from . import advice, errors, functions, needs, recomputation
 from .cured import Cure
 from .cures import ctx_attributes
 from .errors import InplaceError, StaleParameterWarning, place
-from .explain import carried
 from .guard import Guard, Policy, Unpacked
 
 Parameters = Literal["warn", "allow", "raise"]
 # Lets Python's default filter show a line's warning once, however many guards are made.
 _shown: dict[Any, Any] = {}
-_advised: dict[tuple[int, int], str] = {}  # By the sites of the write and of the backward.
 
 
 @dataclass(frozen=True)
@@ -60,12 +57,8 @@ def _loss(record: Record, loss: str) -> InplaceError:
 
 
 def _attribute_refusal(record: Record, problem: str) -> InplaceError:
-    return errors.refusal(
-        sites.site(record.culprit().site),
-        record.shape,
-        "ctx_attribute",
-        f"A Function keeps it in its ctx, and the copy {problem}. Write out of place.",
-    )
+    words = f"A Function keeps it in its ctx, and the copy {problem}. Write out of place."
+    return errors.refusal(sites.site(record.culprit().site), record.shape, "ctx_attribute", words)
 
 
 def prepare(engine: Engine, *, cures: bool = True) -> list[tuple[list[Hook], Trial]]:
@@ -186,7 +179,7 @@ class Protection(Policy):
             number = record.saved_site
         if self.parameters == "warn" and number in self.warned:
             return
-        cure, site = self._advice(record, number), sites.site(number)
+        cure, site = advice.PARAMETER, sites.site(number)
         if self.parameters == "raise":
             raise _refusal(record, True)(cure)
         when = f"at or after {place(site)}" if culprit.site >= 0 else "after the forward"
@@ -200,18 +193,6 @@ class Protection(Policy):
             registry=_shown,
         )
         self.warned.add(number)
-
-    def _advice(self, record: Record, number: int) -> str:
-        key = number, sites.here(engine_call())
-        # A loop that makes a new guard for each step must not search its graph on each.
-        if key not in _advised:
-            made = carried.over_a_step(record.storage, self.engine.first_node_after_write(record))
-            tensor = "It may be that a tensor (diagnose() finds its line)"
-            is_carried = made is not None and not sites.site(number).is_in_forward
-            _advised[key] = (
-                advice.CARRIED.format(tensor=tensor, where="") if is_carried else advice.PARAMETER
-            )
-        return _advised[key]
 
     def after_forward(self, ctx: Any) -> None:
         if kept := ctx_attributes.pack(ctx, self):

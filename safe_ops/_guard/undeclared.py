@@ -69,16 +69,13 @@ def watch_inputs(ctx: Any, policy: Any, inputs: Iterable[Tensor]) -> Callable[[]
     ]
 
     def finish() -> None:
-        dirty, name = (
-            set(map(storage_of, ctx.dirty_tensors or ())),
-            internals.function_of(ctx).__name__,
-        )
+        dirty = set(map(storage_of, ctx.dirty_tensors or ()))
+        name = internals.function_of(ctx).__name__
         for tensor, written_at in watches:
             if storage_of(tensor) not in dirty and (site := written_at()) is not None:
                 writers.set(tensor, name)
-                target = (
-                    internals.base_of(tensor) if internals.is_restricted_view(tensor) else tensor
-                )
+                is_banned = internals.is_restricted_view(tensor)
+                target = internals.base_of(tensor) if is_banned else tensor
                 with torch.enable_grad(), internals.keeping_version(target):
                     FalseHistory.apply(target, name, site)
 

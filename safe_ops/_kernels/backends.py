@@ -153,11 +153,8 @@ def has_norms(device: torch.device) -> bool:
             _with_norms[device] = True
     except Exception as error:
         _with_norms[device] = False
-        warnings.warn(
-            f"safe_ops is using stock's norms on {device}, and not its fused ones: {error}",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        message = f"safe_ops is using stock's norms on {device}, and not its fused ones: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     return _with_norms[device]
 
 
@@ -178,17 +175,6 @@ def extension() -> Any:
     """The C++ extension, or None where the CPU does without it."""
     backend = backend_for(_CPU)
     return backend.kernels if backend.name == "cpp" else None
-
-
-def reset() -> None:
-    """Choose again on next use. Tests use this to run every backend in one process."""
-    with first_use.lock:
-        for device, backend in _chosen.items():
-            if backend.name in ("cpp", "cuda"):
-                native.load_cpu().serve(str(device), False)
-                native.load_cpu().serve_norms(str(device), False)
-        _chosen.clear()
-        _with_norms.clear()
 
 
 def active_backend(device: torch.device | str | int) -> str:

@@ -43,12 +43,8 @@ def _prepare(engine: NativeEngine) -> list[tuple[list[hooks.Hook], Trial]]:
         hooks.CPU_ALLOCATOR.install(extension)
     losses.install(extension)
     reader_hooks.install()
-    needed = [
-        hooks.SAVED_TENSOR_HOOKS,
-        hooks.HOOK_STACK_FUNCTIONS,
-        *engine.hooks_for_recompute(),
-        *identities.install(),
-    ]
+    needed = [hooks.SAVED_TENSOR_HOOKS, hooks.HOOK_STACK_FUNCTIONS]
+    needed += [*engine.hooks_for_recompute(), *identities.install()]
     return [(needed, Trial(functools.partial(Recomputer, engine.recorder), rebuilds=True))]
 
 

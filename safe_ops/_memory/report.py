@@ -168,9 +168,8 @@ def memory_report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Memo
     )
     summary.print_ways(figures)
     summary.print_weights(model)
-    shown = "stock", "recompute()", "checkpointing", best
-    by_layer = [w for w in figures if w in shown and not w.startswith(("fuse", "backend"))]
-    summary.print_peaks({way: figures[way] for way in by_layer}, model)
+    shown = [w for w in figures if w in ("stock", "recompute()", best) and not _WAYS[w].compiles]
+    summary.print_layers({way: figures[way] for way in shown}, model)
     summary.print_norms(norms)
     if harmful:
         print(
@@ -179,5 +178,4 @@ def memory_report(model: nn.Module, *inputs: Any, **keyword_inputs: Any) -> Memo
         )
     print(f"\n{_advice(report)}")
     summary.print_layout(channels_last, report.seconds[best])
-    summary.print_loss_edits(figures["stock"])
     return report

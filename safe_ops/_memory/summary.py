@@ -7,11 +7,9 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from .allocations import LOG_PROBABILITIES
 from .trial import Figures
 
 _MOST_ROWS = 8
-_LARGE_SHARE = 0.15  # Of the peak.
 _WORTH_A_CHANGE = 0.95  # Of the time. A smaller gain may be noise.
 
 
@@ -32,7 +30,7 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
 def print_ways(figures: dict[str, Figures]) -> None:
     stock = figures["stock"]
     rows = [["way", "kept, MB", "share", "peak, MB", "share", "time, ms", "share"]]
-    for way, (kept, peak, _, seconds) in figures.items():
+    for way, (kept, peak, seconds) in figures.items():
         sizes = _megabytes(kept.total()), _share(kept.total(), stock.kept.total())
         peaks = _megabytes(peak), _share(peak, stock.peak)
         time = "-" if seconds is None else f"{seconds * 1e3:,.1f}"
@@ -53,14 +51,15 @@ def _grouped(sizes: Counter[str], layers: dict[str, nn.Module]) -> Counter[str]:
     """Layers whose names differ only in their numbers make one row, if their class is the same."""
     groups: Counter[str] = Counter()
     for name, size in sizes.items():
-        pattern = re.sub(r"(?<![^.])\d+(?![^.])|(?<=[a-z_])\d+(?=\.)", "*", name) or "model"
-        groups[f"{pattern} ({type(layers[name]).__name__})" if name in layers else name] += size
+        pattern = re.sub(r"(?<![^.])\d+(?![^.])|(?<=[a-z_])\d+(?=\.)", "*", name)
+        label = f"{pattern} ({type(layers[name]).__name__})" if name else "the top level and loss"
+        groups[label] += size
     return groups
 
 
-def print_peaks(figures: dict[str, Figures], model: nn.Module) -> None:
+def print_layers(figures: dict[str, Figures], model: nn.Module) -> None:
     layers = dict(model.named_modules())
-    columns = {way: _grouped(each.at_peak, layers) for way, each in figures.items() if each.peak}
+    columns = {way: _grouped(each.kept, layers) for way, each in figures.items()}
     rows = [name for name, _ in sum(columns.values(), Counter[str]()).most_common(_MOST_ROWS)]
     if not rows:
         return
@@ -68,7 +67,7 @@ def print_peaks(figures: dict[str, Figures], model: nn.Module) -> None:
     rests = [sizes.total() - sum(sizes[name] for name in rows) for sizes in columns.values()]
     table += [["the rest", *map(_megabytes, rests)]] * any(rests)
     print()
-    _print_table([["MB alive at the peak, by what made it", *columns], *table])
+    _print_table([["MB kept, by the layer that saved it", *columns], *table])
 
 
 def print_norms(reasons: dict[str, str | None]) -> None:
@@ -90,14 +89,3 @@ def print_layout(channels_last: float | None, as_it_is: float | None) -> None:
         print(". It changes the last digits:\n\n    model.to(memory_format=torch.channels_last)")
     else:
         print(", so keep the layout as it is.")
-
-
-def print_loss_edits(stock: Figures) -> None:
-    """No way can spare a tensor that the model's own code holds, as it holds these."""
-    if stock.at_peak[LOG_PROBABILITIES] > _LARGE_SHARE * (stock.peak or 0):
-        print(
-            "\nMuch of the peak is log-probabilities. If the loss picks one for each token, or "
-            "smooths labels, a 2d cross_entropy needs less under recompute(). So does F.kl_div, "
-            "in the place of a KL divergence that is written out. For example:\n\n"
-            '    -F.cross_entropy(logits.flatten(0, -2), ids.flatten(), reduction="none")'
-        )

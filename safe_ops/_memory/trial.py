@@ -15,10 +15,9 @@ from .. import _torch as internals
 from .._autograd import graph
 from .._autograd.stand_ins import Checked
 from .._autograd.tensors import storage_of
-from .._fusion.norms import FUSED
 from .._saved import stack
 from . import checkpointing
-from .allocations import LAYER, LOSS, peak_by_owner
+from .allocations import live_and_peak
 from .recompute import Recomputer, recorder
 from .sandbox import Copier, sandboxed, state_of
 
@@ -36,7 +35,6 @@ class Way(NamedTuple):
 class Figures(NamedTuple):
     kept: Counter[str]  # Bytes, by the layer that first saved each storage.
     peak: int | None
-    at_peak: Counter[str]  # Bytes, by the layer that allocated them.
     seconds: float | None
 
 
@@ -63,11 +61,11 @@ class _Counting:
                 return name
         return ""
 
-    def count(self, packed: Any, owner: str | None = None) -> Any:
+    def count(self, packed: Any) -> Any:
         if packed is not None and internals.running_backward() < 0:
             self.alive.append(packed)
             for key, size in packed.storages():
-                self.kept[owner or self._running_layer()] += size * (key not in self._seen)
+                self.kept[self._running_layer()] += size * (key not in self._seen)
                 self._seen.add(key)
         return packed
 
@@ -79,8 +77,8 @@ class _Counting:
         return lambda tensor: self.count(pack(tensor)), unpack
 
     def hold(self, tensor: Tensor) -> Any:
-        held = self.count(self._recorder.hold(tensor), LOSS)
-        self.kept[LOSS] += 0 if held else tensor.nbytes
+        held = self.count(self._recorder.hold(tensor))
+        self.kept[self._running_layer()] += 0 if held else tensor.nbytes
         return held
 
     @contextlib.contextmanager
@@ -94,20 +92,6 @@ class _Counting:
                 yield
         finally:
             self.alive.clear()
-
-
-def _mark_ranges(model: nn.Module) -> None:
-    """Show the profiler each layer's forward. Do this in a sandbox, which takes it off again."""
-
-    def ranged(name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.autograd.profiler.record_function(LAYER + name)(
-            lambda *a, **k: forward(*a, **k)
-        )
-
-    if not any(FUSED in vars(layer) for layer in model.modules()):
-        for name, layer in model.named_modules():
-            if not isinstance(layer, torch.jit.ScriptModule):
-                vars(layer)["forward"] = ranged(name, layer.forward)
 
 
 def _backward(loss: Tensor, first: int, model: nn.Module, norms: dict[int, Tensor] | None) -> None:
@@ -198,18 +182,14 @@ class Trial:
         with self.sandbox():
             counting, outcomes = _Counting(self.model), []
 
-            def counted_step() -> None:
+            def counted_step() -> Any:
                 outcomes.append(self.step(counting.forward(self._way.recomputes)))
 
-            peak, at_peak = 0, Counter[str]()
-            if internals.is_profiling():  # There can be only one profiler.
-                counted_step()
-            else:
-                if not self._way.compiles:
-                    _mark_ranges(self.model)
-                peak, at_peak = peak_by_owner(counted_step, self.devices[0].type)
+            # There can be only one profiler.
+            is_free, device = not internals.is_profiling(), self.devices[0].type
+            peak = live_and_peak(counted_step, device)[1] if is_free else counted_step()
         seconds = self.time() if is_timed and outcomes[0] else None
-        return Figures(+counting.kept, peak if peak and outcomes[0] else None, at_peak, seconds)
+        return Figures(+counting.kept, peak if peak and outcomes[0] else None, seconds)
 
     def time_in_channels_last(self) -> float | None:
         """None if that layout would change no weight, or if the model then fails."""

@@ -26,11 +26,8 @@ def is_frozen(*tensors: Tensor | None) -> bool:
 def without_input(op: Callable[[], Tensor], input: Any, *constants: Tensor | None) -> Tensor:
     """Run an op that is affine in input and in any of the constants that need a gradient."""
     present = [tensor for tensor in constants if tensor is not None]
-    if (
-        route(input, *present) is not Route.EAGER
-        or not is_recording(input, *present)
-        or not internals.hooks_are_allowed()
-    ):
+    is_eager = route(input, *present) is Route.EAGER and is_recording(input, *present)
+    if not (is_eager and internals.hooks_are_allowed()):
         return op()
     return stand_ins.run_without(op, input)
 

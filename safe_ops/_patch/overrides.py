@@ -22,11 +22,8 @@ def _relu(inplace: bool, input: Tensor) -> Tensor | None:
 
 
 def _leaky_relu(inplace: bool, input: Tensor, slope: float = 0.01) -> Tensor | None:
-    return (
-        functional.leaky_relu(input, slope, inplace)
-        if takes_from_stock(input, inplace, slope)
-        else None
-    )
+    is_taken = takes_from_stock(input, inplace, slope)
+    return functional.leaky_relu(input, slope, inplace) if is_taken else None
 
 
 def _hardtanh(inplace: bool, input: Tensor, low: float = -1, high: float = 1) -> Tensor | None:

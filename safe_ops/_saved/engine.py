@@ -74,11 +74,8 @@ class Engine(Protocol):
     def note_copy_used(self, record: Record, function: Any) -> None:
         """Backward is getting a record's copy. function is the Function that asked, if any."""
 
-    def first_node_after_write(self, record: Record) -> int | None:
-        """The sequence number of the first node made after the record was overwritten, if known."""
-
     def follow_first_write(self, tensor: Tensor, copies: Any) -> Callable[[], int | None]:
-        """The same for a tensor that need not be saved, as a function to call later."""
+        """Later gives the sequence number of the first node after a write to it, if known."""
 
     def has_records(self) -> bool:
         """Whether any graph that a guard has covered may still be alive."""

@@ -130,14 +130,14 @@ class NativeEngine:
     def note_copy_used(self, record: Record, function: Any) -> None:
         """The observer of backward nodes follows Functions by itself."""
 
-    def first_node_after_write(self, record: Record) -> int | None:
-        place = bisect.bisect(self._ticks, record.culprit().tick)
-        return self._nodes[place - 1] if place else None
-
     def follow_first_write(self, tensor: Tensor, copies: Any) -> Callable[[], int | None]:
-        return functools.partial(
-            self.first_node_after_write, self._extension.track_writes(tensor, copies)
-        )
+        record = self._extension.track_writes(tensor, copies)
+
+        def first_node() -> int | None:
+            place = bisect.bisect(self._ticks, record.culprit().tick)
+            return self._nodes[place - 1] if place else None
+
+        return first_node
 
     def follow_recomputation(self, ctx: Any, copies: Any) -> object:
         with internals.without_torch_function(), internals.outside_dispatch_modes():

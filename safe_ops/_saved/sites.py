@@ -104,12 +104,7 @@ def here(frame: FrameType | None = None) -> int:
 
 def raised_at(trace: TracebackType | None) -> int:
     """The site from which an exception came."""
-    places = [(frame.f_code, line) for frame, line in walk_tb(trace)]
-    outer = [
-        place
-        for place in places
-        if _owner_of(place[0].co_filename) in (_Owner.LIBRARY, _Owner.USER)
-    ]
+    outer = [(frame.f_code, line) for frame, line in walk_tb(trace) if is_outside_torch(frame)]
     users = [place for place in outer if _owner_of(place[0].co_filename) is _Owner.USER]
     return number_of(outer[-1] if outer else None, users[-1] if users else None)
 

@@ -3,6 +3,8 @@
 A release of torch can stop calling a hook and give no sign of it. So each hook has a probe, and a
 feature runs the probes of its hooks when it first starts. The feature passes down the function
 that a hook is to call. Where a hook is in C++, it passes the extension module that has it.
+
+A hook is installed when its feature first starts. Most then stay, and are idle outside a block.
 """
 
 import contextlib
@@ -28,7 +30,6 @@ HAS_STORAGE_CALLBACK = not is_older_than("2.13")  # That release brought set_mat
 class Hook:
     target: str
     reason: str
-    when: str  # One that comes "when" or "on" something stays, and is idle outside a block.
     install: Callable[..., Any]
     probe: Callable[[probes.Trial], bool] | None  # None if only memory is lost without it.
     applies: bool = True  # To this release of torch.
@@ -167,35 +168,30 @@ def _override_splits(
 LAYER_ATTRIBUTES = Hook(
     "`forward` and `__repr__` of layer classes",
     "A safe layer keeps its stock type, and Dynamo does not see the patch's kernels.",
-    "while such a layer lives, or the patch is on",
     _set_or_delete,
     probes.class_forward_is_called,
 )
 HOOK_BLOCKS = Hook(
     "`saved_tensors_hooks.__enter__` and `__exit__`",
     "Autograd checks no version inside such a block, and a checkpoint must keep its patch.",
-    "on the first use of an op or a guard",
     _follow_hook_blocks,
     probes.unpack_hook_keeps_the_patch,
 )
 TENSOR_HOOKS = Hook(
     "`Tensor.register_hook` and `register_post_accumulate_grad_hook`",
     "A hook can read a tensor that autograd does not check.",
-    "on the first use of an op or a guard",
     _follow_tensor_hooks,
     probes.tensor_hook_is_observed,
 )
 BACKWARD_CALLS = Hook(
     "the function through which `backward()` and `grad()` start the engine",
     "Only then is it known who holds an overwritten tensor, and which hooks will run.",
-    "on the first use of an op or a guard",
     _follow_backwards,
     probes.backward_is_followed,
 )
 PATCHED_OPS = Hook(
     "the autograd kernels of the ops that `patch()` names, and of `fuse()`'s activations",
     "The dispatcher sees every spelling of an op.",
-    "when each is first patched, or a fused norm first runs",
     _override,
     probes.relu_is_patched,
 )
@@ -205,84 +201,72 @@ PATCHED_OPS = Hook(
 SAVED_TENSOR_HOOKS = Hook(
     "the stack of saved-tensor hooks",
     "They see each tensor that autograd saves.",
-    "inside a block",
     private.push_hooks,
     probes.op_is_cured,
 )
 HOOK_STACK_FUNCTIONS = Hook(
     "the functions that push, pop, read and disable saved-tensor hooks",
     "Only the innermost hooks run, so ours are combined with any others.",
-    "while any thread is inside a block",
     private.route_hook_stack,
     probes.other_hooks_are_joined,
 )
 SAVE_FOR_BACKWARD = Hook(
     "`ctx.save_for_backward`",
     "Under hooks, `ctx.saved_tensors` would lose the identity of a parameter.",
-    "when a guard or `recompute()` first starts",
     functools.cache(lambda around: _wrap_method(FunctionCtx, "save_for_backward", around)),
     probes.saved_parameter_is_itself,
 )
 SAVED_TENSORS_PROPERTY = Hook(
     "`ctx.saved_tensors` of custom Functions",
     "It gives that identity back.",
-    "when each first saves a parameter inside a block",
     _wrap_saved_tensors,
     probes.saved_parameter_is_itself,
 )
 FUNCTION_CONTEXTS = Hook(
     "`__init__` of a custom Function's `ctx`",
     "`apply` is often bound at import, but every call makes a ctx.",
-    "when a guard first starts, or one of our ops is first compiled",
     private.on_new_context,
     probes.ctx_attribute_is_cured,
 )
 FUNCTION_METHODS = Hook(
     "`forward` and `setup_context` of custom Functions",
     "A guard must see a Function's inputs, its outputs and what its ctx keeps.",
-    "when each first runs after that",
     _set_or_delete,
     probes.ctx_attribute_is_cured,
 )
 SPLIT_OPS = Hook(
     "the autograd kernels of `split` and `unbind`",
     "Each piece needs a node of its own before it may be written.",
-    "when a guard that cures first starts",
     _override_splits,
     probes.piece_may_be_written,
 )
 BACKWARD_HOOK_SETUP = Hook(
     "the set-up of a module's backward hooks",
     "Stock hands on views that may not be written.",
-    "when a guard that cures first starts",
     _wrap_backward_hooks,
     probes.hooked_output_may_be_written,
 )
 FUNCTION_MODE = Hook(
     "the stack of function modes",
     "It sees calls that stock refuses, a checkpoint's results, and a frozen layer's real weight.",
-    "inside `diagnose()`, and while a converted layer runs",
     private.insert_function_mode,
     probes.stocks_error_is_explained,
 )
 LOSS_OPS = Hook(
     "the autograd kernels of `cross_entropy`, `kl_div`, `logsumexp` and `gather`",
     "Inside `recompute()` they make and keep fewer large tensors.",
-    "when `recompute()` first starts",
     _override_for_large,
     None,
 )
 SOFTMAX_OPS = Hook(
     "`BackendSelect` of `softmax`, `log_softmax` and their backwards",
     "Inside `recompute()` they write over a tensor that nothing else can see.",
-    "when `recompute()` first starts",
     lambda extension: extension.hear_softmax(),
     None,
 )
 CPU_ALLOCATOR = Hook(
     "the allocator of CPU tensors, on glibc",
     "glibc seldom reuses an aligned block, so the process would not get freed memory back.",
-    "when `recompute()` first starts, unless `SAFE_OPS_ALLOCATOR=stock`",
     lambda extension: extension.allocate_without_slivers(),
     None,
 )
@@ -292,14 +276,12 @@ CPU_ALLOCATOR = Hook(
 WRITE_LISTENER = Hook(
     "`BackendSelect` of each op that writes an argument",
     "It runs below autograd and every mode, just before the write, on any thread.",
-    "when the native engine first starts",
     _switch_on("write_listener"),
     probes.declared_write_is_cured,
 )
 STORAGE_CALLBACK = Hook(
     "the materializer of a storage that is saved",
     "It hears of a writable pointer that no schema declares.",
-    "while a graph needs the storage",
     _switch_on("storage_callback"),
     probes.pointer_write_is_cured,
     applies=HAS_STORAGE_CALLBACK,
@@ -307,7 +289,6 @@ STORAGE_CALLBACK = Hook(
 POINTER_METHODS = Hook(
     "`numpy()`, `data_ptr()` and their like, before torch 2.13",
     "A storage cannot report a pointer there.",
-    "when the native engine first starts",
     _intercept_pointer_methods,
     probes.pointer_write_is_cured,
     applies=not HAS_STORAGE_CALLBACK,
@@ -315,49 +296,42 @@ POINTER_METHODS = Hook(
 STORAGE_ALLOCATOR = Hook(
     "the allocator of a storage that is saved",
     "A resize or a refill runs no op, and can clear the materializer.",
-    "while a graph needs the storage",
     _switch_on("allocator"),
     probes.new_memory_is_followed,
 )
 REBINDING = Hook(
     "the type check behind `tensor.data = other`",
     "That assignment runs no other op.",
-    "when the native engine first starts",
     _switch_on("rebinding"),
     probes.rebound_read_is_refused,
 )
 CUSTOM_OP_VERSIONS = Hook(
     "the function with which `torch.library.custom_op` moves versions",
     "It moves them before the op writes, which would pass for a write that was not heard.",
-    "when the native engine first starts",
     functools.cache(private.route_custom_op_bumps),
     probes.custom_op_is_cured,
 )
 OP_OBSERVER = Hook(
     "a `RecordFunction` observer of ops",
     "It sees what a recomputation reads.",
-    "while a checkpoint or a Function recomputes",
     _switch_on("op_observer"),
     probes.stale_read_in_a_hook_is_refused,
 )
 BACKWARD_OBSERVER = Hook(
     "a `RecordFunction` observer of backward nodes",
     "It finds the custom Functions whose reads must be seen.",
-    "from a write that could matter, until the last guarded graph has gone",
     _switch_on("backward_observer"),
     probes.stale_read_in_a_function_is_refused,
 )
 CHEAP_OP_LISTENER = Hook(
     "`BackendSelect` of each op that is cheap to run again",
     "It records how each result was made.",
-    "when `recompute()` first starts",
     lambda extension, replays, limits: extension.hear_cheap_ops(replays, limits),
     probes.result_is_rebuilt,
 )
 STORAGE_RESIZE = Hook(
     "`UntypedStorage.resize_`",
     "Sharded training frees a weight that a result is to be rebuilt from.",
-    "when `recompute()` first starts",
     _hear_resizes,
     probes.freed_source_is_kept,
 )

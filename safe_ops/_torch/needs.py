@@ -22,9 +22,8 @@ _HOOKS = [
         _top_saved_tensors_default_hooks _saved_tensors_hooks_is_enabled
         _saved_tensors_hooks_disable _saved_tensors_hooks_enable""",
     ),
-    *_under(
-        "torch._C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy set_code_exec_strategy"
-    ),
+    *_under("torch._C._dynamo.eval_frame", "_FrameAction _FrameExecStrategy"),
+    "torch._C._dynamo.eval_frame.set_code_exec_strategy",
     *_under("torch.Tensor", "_base _version"),
     "torch._C._current_autograd_node",
 ]
@@ -101,9 +100,8 @@ _FUSE = [
     *_MODULES,
     *_FUNCTION_MODES,
     *_under("torch.nn.Module", "_call_impl _compiled_call_impl _wrapped_call_impl"),
-    *_under(
-        "torch.nn.Module()", "_forward_hooks _forward_pre_hooks _backward_hooks _backward_pre_hooks"
-    ),
+    *_under("torch.nn.Module()", "_forward_hooks _forward_pre_hooks"),
+    *_under("torch.nn.Module()", "_backward_hooks _backward_pre_hooks"),
 ]
 NEEDS = {
     "patch": [*_HOOKS, *_MODULES, *_OVERRIDES, *_POOLS, *_GLOBAL_MODULE_HOOKS],

@@ -156,22 +156,14 @@ def has_forward_hooks(module: torch.nn.Module, *, or_global: bool) -> bool:
 
 def has_global_module_hooks() -> bool:
     tables = torch.nn.modules.module
-    return bool(
-        tables._global_forward_hooks
-        or tables._global_forward_pre_hooks
-        or tables._global_backward_hooks
-        or tables._global_backward_pre_hooks
-    )
+    in_forward = tables._global_forward_hooks or tables._global_forward_pre_hooks
+    return bool(in_forward or tables._global_backward_hooks or tables._global_backward_pre_hooks)
 
 
 def is_plain_call(module: torch.nn.Module) -> bool:
     """Whether calling it runs its forward alone, global hooks apart."""
-    has_hooks = (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
+    in_forward = module._forward_hooks or module._forward_pre_hooks
+    has_hooks = in_forward or module._backward_hooks or module._backward_pre_hooks
     is_stocks = type(module).__call__ is torch.nn.Module._wrapped_call_impl
     return is_stocks and not has_hooks and module._compiled_call_impl is None
 
@@ -182,10 +174,8 @@ class PassiveMode(torch.overrides.TorchFunctionMode):
 
 def count_modes() -> tuple[int, int]:
     """The function modes and the dispatch modes, but for those that are known to change no op."""
-    functions, dispatches = (
-        torch._C._len_torch_function_stack(),
-        torch._C._len_torch_dispatch_stack(),
-    )
+    functions = torch._C._len_torch_function_stack()
+    dispatches = torch._C._len_torch_dispatch_stack()
     if not (functions or dispatches):
         return 0, 0
     checkpoint = sys.modules.get("torch.utils.checkpoint")

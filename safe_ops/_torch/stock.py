@@ -4,6 +4,7 @@ Users assign ours to their names, as in ``F.relu = safe_ops.relu``. A fallback t
 when it was called would then call itself.
 """
 
+# ruff: noqa: F401
 import torch
 from torch import Tensor
 from torch import relu as rectify
@@ -23,25 +24,6 @@ from torch.nn.functional import (
     threshold,
 )
 from torch.nn.functional import relu as functional_relu
-
-__all__ = [
-    "batch_norm",
-    "dropout",
-    "functional_relu",
-    "gelu",
-    "group_norm",
-    "hardswish",
-    "hardtanh",
-    "leaky_relu",
-    "max_pool2d",
-    "mish",
-    "rectify",
-    "rectify_",
-    "relu",
-    "relu6",
-    "silu",
-    "threshold",
-]
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:

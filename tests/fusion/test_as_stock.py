@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import safe_ops
-from benchmarks.figures import live_and_peak
+from safe_ops._memory.allocations import live_and_peak
 
 from ..harness import DEVICE, STOCK_ERROR, EmptyMode, reseed
 from .test_fuse import _on_the_device, pytestmark  # noqa: F401

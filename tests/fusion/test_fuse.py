@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
-from benchmarks.figures import live_and_peak
 from safe_ops import fuse, revert
 from safe_ops._autograd import graph
 from safe_ops._fusion import calls, norms
+from safe_ops._memory.allocations import live_and_peak
 
 from ..harness import (
     BACKENDS,

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
-from benchmarks.figures import live_and_peak
+from safe_ops._memory.allocations import live_and_peak
 
 from ..harness import STOCK_ERROR, forked
 from .test_fuse import _on_the_device, pytestmark  # noqa: F401

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import safe_ops
-from benchmarks.figures import live_and_peak
 from safe_ops._fusion import calls
+from safe_ops._memory.allocations import live_and_peak
 
 from ..harness import DEVICE, ROOT, TORCHSCRIPT, needs_native_engine
 from .test_fuse import _on_the_device, pytestmark  # noqa: F401

@@ -20,7 +20,9 @@ def test_names_the_writer_the_saver_and_the_kind(extension, name):
         case.run()
     error, message = caught.value, str(caught.value)
     assert error.kind == case.kind
-    assert (error.written_at and error.written_at.lineno) == case.line("# writes")
+    is_unseen = name == "storage_swapped" and not extension  # No function mode sees set_().
+    line = None if is_unseen else case.line("# writes")
+    assert (error.written_at and error.written_at.lineno) == line
     assert error.saved_at.filename == writers.__file__
     assert case.line("# saves") in (None, error.saved_at.lineno)
     assert ("Stock PyTorch misses" in message) != case.seen_by_stock

@@ -119,8 +119,7 @@ def test_warning_says_to_detach_a_carried_tensor(extension, name):
     with pytest.warns(safe_ops.StaleParameterWarning) as caught, protect():
         CASES[name].run()
     message = str(caught[0].message)
-    assert "detach() it" in message and "inputs=" not in message
-    assert "diagnose() finds its line" in message
+    assert "detach() it between the steps" in message and "diagnose() tells which" in message
 
 
 def test_warning_keeps_its_advice_for_two_losses(extension):

@@ -13,7 +13,7 @@ from safe_ops._kernels import backends, native, reference
 from safe_ops._kernels.check import check
 from safe_ops._kernels.formulas import FORMULAS
 
-from ..harness import forked, needs_extension, python, use_backend
+from ..harness import forget_backends, forked, needs_extension, python, use_backend
 
 GPU = torch.device("cuda", 0)
 
@@ -62,7 +62,7 @@ def gpu(monkeypatch):
     use_backend("")
     monkeypatch.setattr(native, "load_cpu", lambda: extension)
     yield state
-    backends.reset()
+    forget_backends()
 
 
 @pytest.mark.parametrize(

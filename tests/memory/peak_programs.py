@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import safe_ops
-from benchmarks.figures import live_and_peak
+from safe_ops._memory.allocations import live_and_peak
 
 ROWS, WIDTH = 2048, 256
 SLACK = ROWS * WIDTH * 4 // 8  # An eighth of a tensor, for pieces and for what each row keeps.

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import safe_ops
-from benchmarks.figures import live_and_peak
 from safe_ops import convert, memory_report, revert
 from safe_ops._memory import report as report_module
+from safe_ops._memory.allocations import live_and_peak
 from safe_ops._ops.marks import SAFE
 
 from ..harness import assert_equal, assert_same, needs_extension, needs_native_engine
@@ -129,8 +129,8 @@ def test_report_takes_keywords_and_prints_a_summary(capsys):
     assert lines[1][:2] == ["stock", f"{report.kept['stock'] / 1e6:.1f}"]
     assert lines[1][5] == f"{report.seconds['stock'] * 1e3:,.1f}"
     assert "weights take 0.189 MB and their gradients 0.189 MB" in out
-    (gelu,) = (line for line in lines if line[:2] == ["*", "(GELU)"])
-    assert float(gelu[2]) > 5 * float(gelu[3])
+    (linear,) = (line for line in lines if line[:2] == ["*", "(Linear)"])
+    assert float(linear[2]) > 5 * float(linear[3])
     assert report.recommended in ("recompute()", "both") and "recompute().start()" in out
     assert all(parameter.grad is None for parameter in model.parameters())
 
@@ -159,8 +159,8 @@ def test_report_names_the_loss_groups_layers_and_gives_code_that_works(capsys, m
         "Use checkpointing + recompute(), which" in out
         and "layers.* (TransformerEncoderLayer)" in out
     )
-    loss = re.search(r"^the loss +(\S+)", out, re.MULTILINE)
-    assert float(loss[1]) == pytest.approx(3 * 512 * 1500 * 4e-6, abs=0.1)
+    loss = re.search(r"^the top level and loss +(.+)", out, re.MULTILINE)
+    assert [float(size) for size in loss[1].split()] == pytest.approx([512 * 1500 * 4e-6] * 3, 0.03)
     assert not any("forward" in vars(layer) for layer in model.modules())
     exec(report.code, {"model": model})
     model(x).backward()

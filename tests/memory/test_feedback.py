@@ -111,7 +111,7 @@ def test_report_takes_the_users_own_step():
 def test_noise_in_the_times_does_not_change_the_advice(noise):
     seconds = {"stock": 1, "recompute()": 1.1 * noise, "checkpointing": 1.1 / noise**0.5}
     peaks = {"stock": 100, "recompute()": 52, "checkpointing": 50}
-    figures = {way: Figures({}, peaks[way], {}, seconds[way]) for way in peaks}
+    figures = {way: Figures({}, peaks[way], seconds[way]) for way in peaks}
     assert reporting._best(figures) == "recompute()"
 
 

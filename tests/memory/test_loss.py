@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
-from benchmarks.figures import live_and_peak
 from safe_ops._autograd import graph
+from safe_ops._memory.allocations import live_and_peak
 
 from ..harness import (
     DEVICE,

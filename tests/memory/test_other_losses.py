@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.nn.utils import parametrizations
 
 import safe_ops
-from benchmarks.figures import live_and_peak
+from safe_ops._memory.allocations import live_and_peak
 
 from ..harness import DEVICE, DTYPES, STOCK_ERROR, assert_equal, assert_same, needs_native_engine
 from . import peak_programs
@@ -224,14 +224,3 @@ def test_weight_that_each_time_step_normalises_is_not_kept(norm, dim):
 @pytest.mark.skipif(DEVICE != "cpu", reason="the programs read tensors through NumPy")
 def test_random_programs_never_have_a_higher_peak():
     assert [seed for seed in range(80) if peak_programs.excess(seed)] == []
-
-
-@pytest.mark.parametrize("name", ["gather", "logsumexp", "transposed"])
-def test_report_names_the_edit_that_gains_more(name, capsys):
-    class Scorer(torch.nn.Linear):
-        def forward(self, x, ids):
-            return LOSSES[name][0](lambda: F.linear(x, self.weight), ids)
-
-    ids = torch.randint(SHAPE[2], SHAPE[:2])
-    safe_ops.memory_report(Scorer(2, SHAPE[2]), torch.randn(*SHAPE[:2], 2), ids)
-    assert ("-F.cross_entropy(" in capsys.readouterr().out) == (name != "transposed")

@@ -14,8 +14,8 @@ from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 import safe_ops
-from benchmarks.figures import live_and_peak
 from safe_ops import recompute
+from safe_ops._memory.allocations import live_and_peak
 
 from ..harness import STOCK_ERROR, assert_same, measure, needs_native_engine
 

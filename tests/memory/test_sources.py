@@ -142,7 +142,7 @@ def test_freed_tensor_is_reused_unless_the_allocator_is_left_as_stocks():
     code = """
         import torch, safe_ops
         from safe_ops._bench.timing import warm_the_heap
-        from benchmarks.figures import live_and_peak
+        from safe_ops._memory.allocations import live_and_peak
         old = torch.nn.functional.conv2d(torch.ones(2, 8, 32, 32), torch.ones(8, 8, 3, 3))
         safe_ops.recompute().start().stop()
         warm_the_heap()  # glibc now serves smaller blocks from its heap.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import safe_ops
-from benchmarks.figures import live_and_peak
+from safe_ops._memory.allocations import live_and_peak
 
 from ..harness import ROOT, assert_equal
 from ..test_docs import NEEDS_LIBRARIES, blocks

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import safe_ops
-from benchmarks.figures import live_and_peak
 from benchmarks.models import TASKS
+from safe_ops._memory.allocations import live_and_peak
 
 from ..harness import assert_same
 

@@ -240,7 +240,7 @@ def test_backend_may_be_checked_while_the_patch_is_on():
         import faulthandler, torch, safe_ops
         from safe_ops._kernels import backends
         safe_ops.patch(ops="all")
-        backends.reset()
+        backends._chosen.clear()
         faulthandler.dump_traceback_later(60, exit=True)
         print(torch.ones(2, requires_grad=True).relu().grad_fn.name())
     """

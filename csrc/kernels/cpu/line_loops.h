@@ -29,8 +29,7 @@ int64_t argmax_of_row(const T* x, int64_t size) {
   return winner;
 }
 
-// Neighbouring strided lines, side by side, so that the compiler vectorises across
-// them.
+// Neighbouring strided lines, side by side, which the compiler vectorises.
 template <class Index, class T>
 void argmax_of_columns(const T* x, int64_t size, int64_t inner, int64_t columns,
                        int64_t* index) {

@@ -1,4 +1,5 @@
 // Compiled once per instruction set, with -DSAFE_OPS_ISA=<name> -DSAFE_OPS_<name>.
+#include "draw_loop.h"
 #include "line_loops.h"
 #include "map_loops.h"
 #include "norm_loops.h"
@@ -10,7 +11,16 @@
 
 namespace safe_ops::cpu {
 
-const Loops SAFE_OPS_ISA = {
-    SAFE_OPS_NAME(SAFE_OPS_ISA), map, pack, argmax, top, put, pool, unpool, fold, norm};
+const Loops SAFE_OPS_ISA = {SAFE_OPS_NAME(SAFE_OPS_ISA),
+                            map,
+                            pack,
+                            argmax,
+                            top,
+                            put,
+                            pool,
+                            unpool,
+                            fold,
+                            draw,
+                            norm};
 
 }  // namespace safe_ops::cpu

@@ -40,6 +40,8 @@ struct Loops {
   void (*pool)(const Pool&, int64_t begin, int64_t end);
   void (*unpool)(const Pool&, int64_t begin, int64_t end);
   void (*fold)(const Fold&, int64_t begin, int64_t end);
+  // Each flag says whether the low 53 bits of two more words are below bound.
+  void (*draw)(uint32_t* state, int& unread, uint64_t bound, uint8_t* flags, int64_t);
   void (*norm)(const Norm&, Stage, const Tile&);
 };
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <limits>
 #include <vector>
 
 #include "loops.h"
@@ -11,104 +10,42 @@
 namespace safe_ops::cpu {
 namespace {
 
+// A heap holds the best so far, with the worst of them on top. Keys are negated, so
+// that a smaller pair is a better one. Few groups have anything that enters.
 template <class T>
-class Ranking {
-  using Key = decltype(ranking_key(T{}));  // With it, the loops need no case for NaN.
-  static constexpr Key kTaken = -std::numeric_limits<Key>::max();
-  static constexpr int kChunk = 512, kGroup = 32;
-
-  struct Candidate {
-    Key key;
-    int64_t index;
-  };
-
- public:
-  explicit Ranking(const Lines& l) : size_(l.size), step_(l.inner), k_(l.k) {}
-
-  void operator()(const T* x, int64_t* index) {
-    size_ <= kChunk&& k_ <= 32 ? by_passes(x, index) : by_threshold(x, index);
-  }
-
- private:
-  // Returns the count, rounded up to whole groups.
-  int read(const T* x, int count) {
-    if (step_ == 1) {
-      for (int i = 0; i < count; ++i) keys_[i] = ranking_key(x[i]);
-    } else {
-      for (int i = 0; i < count; ++i) keys_[i] = ranking_key(x[i * step_]);
-    }
-    for (; count % kGroup; ++count) keys_[count] = kTaken;
-    return count;
-  }
-
-  // Each pass takes one winner out. The compiler vectorises them, and none branches.
-  void by_passes(const T* x, int64_t* index) {
-    const int count = read(x, int(size_));
-    Key best = kTaken;
-    for (int i = 0; i < count; ++i) best = keys_[i] > best ? keys_[i] : best;
-    for (int64_t rank = 0; rank < k_; ++rank) {
-      Key at = kChunk;
-      for (int i = 0; i < count; ++i) {
-        const Key place = keys_[i] == best ? i : kChunk;
-        at = place < at ? place : at;
+void top_of_lines(const Lines l, int64_t begin, int64_t end) {
+  constexpr int kGroup = 32;
+  using Key = decltype(ranking_key(T{}));
+  std::vector<std::pair<Key, int64_t>> best(l.k);
+  for (int64_t line = begin; line < end; ++line) {
+    const int64_t outer = line / l.inner, column = line % l.inner;
+    const T* x = static_cast<const T*>(l.x) + outer * l.size * l.inner + column;
+    for (int64_t i = 0; i < l.k; ++i) best[i] = {-ranking_key(x[i * l.inner]), i};
+    std::ranges::make_heap(best);
+    for (int64_t first = l.k; first < l.size; first += kGroup) {
+      Key keys[kGroup], lowest = best[0].first;
+      const int count = int(least(kGroup, l.size - first));
+      if (l.inner == 1) {  // The compiler vectorises this one.
+        for (int i = 0; i < count; ++i) keys[i] = -ranking_key(x[first + i]);
+      } else {
+        for (int i = 0; i < count; ++i)
+          keys[i] = -ranking_key(x[(first + i) * l.inner]);
       }
-      index[rank * step_] = at;
-      if (rank + 1 == k_) return;
-      best = kTaken;
-      for (int i = 0; i < count; ++i) {
-        keys_[i] = i == int(at) ? kTaken : keys_[i];
-        best = keys_[i] > best ? keys_[i] : best;
+      for (int i = 0; i < count; ++i) lowest = keys[i] < lowest ? keys[i] : lowest;
+      for (int i = 0; i < count && lowest < best[0].first; ++i) {
+        if (keys[i] >= best[0].first) continue;
+        std::ranges::pop_heap(best);
+        best.back() = {keys[i], first + i};
+        std::ranges::push_heap(best);
       }
     }
+    for (int64_t rank = 0; rank < l.k; ++rank)
+      l.index[(outer * l.k + rank) * l.inner + column] = best[rank].second;
   }
+}
 
-  // Collects what beats the k-th best so far, and thins that out when it has doubled.
-  void by_threshold(const T* x, int64_t* index) {
-    Key threshold = kTaken;
-    candidates_.clear();
-    for (int64_t start = 0; start < size_; start += kChunk) {
-      const int count = read(x + start * step_, int(least(kChunk, size_ - start)));
-      for (int first = 0; first < count; first += kGroup) {
-        uint32_t better = 0;
-#pragma GCC unroll 1
-        for (int i = 0; i < kGroup; ++i) better += keys_[first + i] > threshold;
-        for (int i = first; better; ++i)
-          if (keys_[i] > threshold)
-            candidates_.push_back({keys_[i], start + i}), --better;
-        if (int64_t(candidates_.size()) >= 2 * k_) threshold = keep_best();
-      }
-    }
-    keep_best();
-    for (int64_t rank = 0; rank < k_; ++rank)
-      index[rank * step_] = candidates_[rank].index;
-  }
-
-  Key keep_best() {
-    const auto last = candidates_.begin() + (k_ - 1);
-    std::nth_element(candidates_.begin(), last, candidates_.end(),
-                     [](const Candidate& a, const Candidate& b) {
-                       return a.key != b.key ? a.key > b.key : a.index < b.index;
-                     });
-    candidates_.resize(k_);
-    return candidates_.back().key;
-  }
-
-  const int64_t size_, step_, k_;
-  alignas(64) Key keys_[kChunk];
-  std::vector<Candidate> candidates_;
-};
-
-// A unit is one line.
 void top(const Lines& l, int64_t begin, int64_t end) {
-  with_type(l.dtype, [&](auto type) {
-    const auto* x = static_cast<const decltype(type)*>(l.x);
-    Ranking<decltype(type)> rank(l);
-    for (int64_t line = begin; line < end; ++line) {
-      const int64_t outer = line / l.inner, column = line % l.inner;
-      rank(x + outer * l.size * l.inner + column,
-           l.index + outer * l.k * l.inner + column);
-    }
-  });
+  with_type(l.dtype, [&](auto type) { top_of_lines<decltype(type)>(l, begin, end); });
 }
 
 }  // namespace

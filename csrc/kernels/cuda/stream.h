@@ -1,5 +1,4 @@
-// All that the CUDA kernels need from torch, kept apart so that nvcc reads no torch
-// header.
+// What the CUDA kernels need from torch. With this, nvcc reads no torch header.
 #pragma once
 
 namespace safe_ops::cuda {

@@ -5,8 +5,7 @@
 
 namespace safe_ops::cuda {
 
-// They are held as words, or the compiler would spend time on moving their halves
-// about.
+// They are held as words, or the compiler would spend time moving their halves.
 template <class T>
 class alignas(16) Window {
  public:

@@ -28,15 +28,9 @@ class Attribute:
         self._list, self._items = value if type(value) is list else None, list[Any]()
 
     def extends_to(self, value: list[Any], packer: object, overwrites: int | None) -> bool:
-        is_current = overwrites is not None and (packer, overwrites) == (
-            self.packer,
-            self.overwrites,
-        )
-        return (
-            is_current
-            and len(value) >= len(self._items)
-            and all(map(operator.is_, self._items, value))
-        )
+        if overwrites is None or (packer, overwrites) != (self.packer, self.overwrites):
+            return False
+        return len(value) >= len(self._items) and all(map(operator.is_, self._items, value))
 
     def new_part_of(self, value: Any) -> Any:
         if self._list is None or value is not self._list:
@@ -75,11 +69,9 @@ def pack(ctx: Any, policy: Any) -> list[Attribute]:
 def suspects(attributes: list[Attribute], engine: Any) -> list[Attribute]:
     """Those in which a tensor may have been overwritten. A short one is always looked at."""
     overwrites = engine.count_overwrites()
-    return [
-        a
-        for a in attributes
-        if len(a.packed) <= _FEW or overwrites is None or a.overwrites != overwrites
-    ]
+    if overwrites is None:
+        return attributes
+    return [a for a in attributes if len(a.packed) <= _FEW or a.overwrites != overwrites]
 
 
 @contextlib.contextmanager

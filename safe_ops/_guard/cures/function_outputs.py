@@ -26,11 +26,8 @@ def _replacements(
 ) -> dict[int, Callable[[], Tensor]]:
     """By the identity of each view that can be replaced, how to make its replacement."""
     given = {id(tensor) for tensor, _ in inputs}
-    views = [
-        t
-        for t in listed
-        if isinstance(t, Tensor) and (id(t) in given or internals.base_of(t) is not t)
-    ]
+    tensors = (t for t in listed if isinstance(t, Tensor))
+    views = [t for t in tensors if id(t) in given or internals.base_of(t) is not t]
     if not views:
         return {}
     makers: dict[int, Callable[[], Tensor]] = {}

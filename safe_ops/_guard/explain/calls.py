@@ -118,9 +118,8 @@ class Calls(internals.PassiveMode):
 
         def ended() -> Call:
             """An op that fails may have written first."""
-            written = [
-                t for t, was in zip(inputs, versions, strict=True) if version_or_zero(t) != was
-            ]
+            pairs = zip(inputs, versions, strict=True)
+            written = [tensor for tensor, was in pairs if version_or_zero(tensor) != was]
             for tensor in written if func not in BACKWARDS else ():
                 is_partial = (
                     func is Tensor.__setitem__ or tensor.numel() < internals.base_of(tensor).numel()

@@ -61,7 +61,7 @@ def find(
     return next((node for node in old if any(map(is_at_fault, walk([node], seen)))), None)
 
 
-def over_a_step(storage: int, boundary: int | None, entries: Sequence[Entry] = ()) -> Any:
+def over_a_step(storage: int, boundary: int | None, entries: Sequence[Entry]) -> Any:
     """The same in the running backward, for a weight that the step has changed."""
     if (call := engine_call()) is None:
         return None
@@ -79,12 +79,8 @@ def account(node: Any, entries: Sequence[Entry], is_retained: bool) -> tuple[int
     if use.in_the_loop:
         where += f" (in the loop, {use.in_the_loop.detaching()})"
     if use.site >= 0:  # Without a name, that line is no place for a detach().
-        reading = (
-            "before the next one first reads it"
-            if name
-            else "wherever it is kept. The next one first reads it"
-        )
-        where += f", {reading} at {place(sites.site(use.site))}"
+        reading = "before the next one" if name else "wherever it is kept. The next one"
+        where += f", {reading} first reads it at {place(sites.site(use.site))}"
     cure = advice.CARRIED.format(tensor=f"`{name}`" if name else "That tensor", where=where)
     if name and name.may_grow:
         cure = advice.joined(advice.GROWING.format(items=(use.in_the_loop or name).parent), cure)

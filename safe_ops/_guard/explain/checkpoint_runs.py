@@ -252,11 +252,8 @@ class CheckpointRun:
             else:
                 facts += quote(f"{label}{f' in {layer},' * bool(layer)} at", step.site)
         elif again and again.undrawn >= 0:
-            facts, cure, site = (
-                quote("The last op is at", again.undrawn),
-                advice.EARLY_STOP,
-                again.undrawn,
-            )
+            cure, site = advice.EARLY_STOP, again.undrawn
+            facts = quote("The last op is at", site)
         elif self.read.site >= 0:
             facts, cure, site = self.read.account()
         elif self.caches_casts:

@@ -154,15 +154,8 @@ def note_backward(func: Any, options: dict[str, Any], began: int, result: Any) -
     """Stock's functions pass their options on by keyword."""
     site, has_graph = sites.here(), bool(options.get("create_graph"))
     callers = frozenset(frame.f_code for frame in frames())
-    backwards.append(
-        Backward(
-            began,
-            site,
-            bool(options.get("retain_graph")),
-            internals.next_sequence_number(),
-            callers,
-        )
-    )
+    retains, next_node = bool(options.get("retain_graph")), internals.next_sequence_number()
+    backwards.append(Backward(began, site, retains, next_node, callers))
     _reads.clear()
     _sources.clear()
     for tensor in tensors_in(result) if func is torch.autograd.grad and not has_graph else ():

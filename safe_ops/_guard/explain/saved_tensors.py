@@ -41,8 +41,7 @@ class SavedTensor:
 
     def culprit(self) -> Culprit:
         found = self.record.culprit()
-        whole = self.whole or (self.record.version_moved() and self.leaf)
-        if found.site < 0 and whole and (tensor := whole()) is not None:
+        if found.site < 0 and self.whole and (tensor := self.whole()) is not None:
             site, tick, _ = calls.writes.get(tensor, calls.Event())
             return Culprit(site, tick, True) if tick > self.record.saved_at else found
         return found
@@ -118,10 +117,8 @@ class SavedTensor:
         record, culprit = self.record, self.culprit()
         names, is_unseen = self.callers.names(self.live()), not record.version_moved()
         saver, is_output = self.saver()
-        kind, layer = (
-            self.kind(saver, is_output, culprit.site),
-            f" in {names.layer}" * bool(names.layer),
-        )
+        kind = self.kind(saver, is_output, culprit.site)
+        layer = f" in {names.layer}" * bool(names.layer)
         role = "output" if is_output else "weight" if kind == "parameter" else "input"
         saved = f"Saved by {saver}{layer}, as its {role}, at"
         if attribute:

@@ -110,13 +110,8 @@ def explain(
             *quote("A view with a hook was written at", lost_hook),
             *quote("Its weights were missed by the backward at", site)[:1],
         ]
-        return build(
-            words,
-            "hooked_output",
-            facts,
-            advice.joined(advice.LOST_HOOK, advice.OUT_OF_PLACE),
-            lost_hook,
-        )
+        cure = advice.joined(advice.LOST_HOOK, advice.OUT_OF_PLACE)
+        return build(words, "hooked_output", facts, cure, lost_hook)
     return None
 
 

@@ -17,11 +17,8 @@ def cure(roots: Sequence[Any], tick: int) -> str:
     """
     weights = {id(leaf): leaf for node in walk(roots, set()) for leaf in carried.leaves_of(node)}
     stepped = {key for key, w in weights.items() if calls.writes.get(w, calls.Event()).tick > tick}
-    found = (
-        v
-        for _, v in variables.in_reach(variables.FAR)
-        if issubclass(type(v), torch.optim.Optimizer)
-    )
+    values = (value for _, value in variables.in_reach(variables.FAR))
+    found = (value for value in values if issubclass(type(value), torch.optim.Optimizer))
     held = {frozenset(id(p) for group in o.param_groups for p in group["params"]) for o in found}
     steppers = [keys for keys in held if keys & stepped]
     is_shared = any(sum(key in keys for keys in steppers) > 1 for key in stepped)

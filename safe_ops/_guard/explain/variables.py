@@ -93,12 +93,8 @@ def _parts(variable: Variable, value: Any) -> Iterator[tuple[Variable, Any]]:
         is_state = kind in (list, tuple) and all(issubclass(type(t), Tensor) for t in items)
         for place, item in _not_plain(enumerate(items, first)):
             name = f"{variable.name}[{place}]"
-            yield (
-                Variable(
-                    name, variable, kind if is_state else None, within, not issubclass(kind, tuple)
-                ),
-                item,
-            )
+            sequence, may_grow = kind if is_state else None, not issubclass(kind, tuple)
+            yield Variable(name, variable, sequence, within, may_grow), item
     elif issubclass(kind, dict):
         last = list(itertools.islice(reversed(dict.items(value)), _MOST_ITEMS))
         for key, item in _not_plain(last):
@@ -202,14 +198,10 @@ class Search:
 
     @functools.cached_property
     def _outer(self) -> list[tuple[Variable, Tensor, Any]]:
-        return _tensors_under(
-            [
-                (name, value)
-                for frame in _stack(self._lasting)
-                for name, value in names_in(frame)
-                if frame.f_code in self._lasting or frame.f_globals.get(name) is value
-            ]
-        )
+        lasting = self._lasting
+        named = ((f, *pair) for f in _stack(lasting) for pair in names_in(f))
+        roots = [(n, v) for f, n, v in named if f.f_code in lasting or f.f_globals.get(n) is v]
+        return _tensors_under(roots)
 
     def _own(self, readers: list[Any]) -> Iterator[tuple[Variable, Tensor, Any]]:
         for reader in (each for reference in readers if (each := reference()) is not None):

@@ -13,6 +13,7 @@ The guards see less:
 - They notice a Function that recomputes and saves nothing only if the backward is inside the block.
 - They notice that a checkpoint has drawn other noise only if it used torch's default generators.
 - A ``StaleParameterWarning`` names the line of the backward, since that of the write is not known.
+- ``diagnose()`` cannot name the line of a ``set_()``, which no function mode sees.
 - Before torch 2.14, an in-place ``RReLU`` on a view makes backward raise.
 
 Before torch 2.10 it needs the extension in order to look inside a node. With none, an in-place op

@@ -68,10 +68,6 @@ class PlainEngine:
         self._by_storage = SharedWeakValues[SharedWeakSet[Snapshot]]()
         self._judge: Judge
         self._recent: collections.deque[weakref.ref[Snapshot]] = collections.deque(maxlen=256)
-        # No write is heard, so an optimizer's step is taken to follow a backward. These are the
-        # tick of each backward, and the sequence number that the next node was to get.
-        self._backwards: collections.deque[tuple[int, int]] = collections.deque(maxlen=16)
-        self._next_node, self._last_backward = 0, -1
 
     def hooks_for_guards(self, judge: Judge) -> list[hooks.Hook]:
         self._judge = judge
@@ -85,7 +81,6 @@ class PlainEngine:
         self._alive.add(snapshot)
         snapshot.fellows = self._by_storage.setdefault(snapshot.storage, SharedWeakSet())
         snapshot.fellows.add(snapshot)
-        self._next_node = internals.next_sequence_number()
         if internals.running_backward() >= 0 and (function := callers.running_function()):
             self._follow(function, vars(function).get(BEGAN, 0), -1)
         return snapshot
@@ -108,11 +103,8 @@ class PlainEngine:
         def after(*_: Any) -> None:
             handle.remove()
             has_built = internals.next_sequence_number() > first_node
-            if (
-                internals.running_backward() == backward
-                and has_built
-                and _latest_backward() > before + 1
-            ):
+            is_same = internals.running_backward() == backward
+            if is_same and has_built and _latest_backward() > before + 1:
                 redrawn = None if state in (None, _random_state()) else -1
                 self._judge(Recomputation(tick, next_node, True, redrawn), None, None)
 
@@ -135,14 +127,8 @@ class PlainEngine:
         return unpack(), True, None, None if state == _random_state() else -1
 
     def note_copy_used(self, record: Record, function: Any) -> None:
-        if self._last_backward != internals.running_backward():
-            self._last_backward = internals.running_backward()
-            self._backwards.append((self.now(), self._next_node))
         if function is not None:
             self._follow(function, record.saved_at, internals.next_sequence_number())
-
-    def first_node_after_write(self, record: Record) -> int | None:
-        return next((node for tick, node in list(self._backwards) if tick > record.saved_at), None)
 
     def follow_first_write(self, tensor: Tensor, copies: _CopyLog) -> Callable[[], int | None]:
         return lambda: None
