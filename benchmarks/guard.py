@@ -1,4 +1,4 @@
-"""What ``protect()`` costs on a training step in which nothing is overwritten."""
+"""What the guards cost on a training step in which nothing is overwritten."""
 
 import contextlib
 import copy
@@ -36,19 +36,14 @@ def _kept(model: nn.Module, x: Tensor, context: Context) -> int:
 
 
 def run(device: str, seconds: float, only: str) -> None:
-    backend = safe_ops.active_backend("cpu")
-    table_header(
-        "model",
-        "stock, ms",
-        f"protect(), {backend} backend",
-        "allow_mutation_on_saved_tensors",
-        "bytes kept",
-    )
     contexts: dict[str, Context] = {
         "stock": contextlib.nullcontext,
-        "protect": safe_ops.protect,
-        "peer": allow_mutation_on_saved_tensors,
+        f"protect(), {safe_ops.active_backend('cpu')} backend": safe_ops.protect,
+        "allow_mutation_on_saved_tensors": allow_mutation_on_saved_tensors,
+        "diagnose()": safe_ops.diagnose,
+        "anomaly mode": lambda: torch.autograd.set_detect_anomaly(True, check_nan=False),
     }
+    table_header("model", "stock, ms", *list(contexts)[1:], "bytes kept by protect()")
     for label, model, x in _models():
         if only not in label:
             continue

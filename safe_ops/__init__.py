@@ -11,7 +11,7 @@ from ._reset import reset
 from .functional import *  # noqa: F403
 from .modules import *  # noqa: F403
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "InplaceError",
     "StaleParameterWarning",

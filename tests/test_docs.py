@@ -11,7 +11,7 @@ import safe_ops
 
 from .harness import BACKENDS, ROOT, python
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [p for where in ("", "docs/", "safe_ops/*/") for p in sorted(ROOT.glob(f"{where}*.md"))]
 NEEDS_LIBRARIES = "trainers.md"  # tests/models/test_recipes.py runs its samples.
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

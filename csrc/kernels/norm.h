@@ -1,5 +1,9 @@
 // A norm fused with an activation: its arguments, and the arithmetic that the CPU loops
-// and the CUDA threads share. docs/architecture.md gives the method.
+// and the CUDA threads share. Forward sums each channel, and then applies a scale, an
+// offset and the activation. Backward has two passes too. It finds the slope again from
+// the input by the very operations of forward, so that it cannot flip near zero.
+// Squares are summed about the median of three elements, so that a large mean cancels
+// nothing.
 #pragma once
 
 #include "curves.h"

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import safe_ops
+from safe_ops._autograd import graph
 
 from ..harness import STOCK_ERROR
 from .networks import Network, images
@@ -56,6 +57,33 @@ def check_data_parallel(mesh, batches):
             prepare(model)
             with context():
                 assert_close(train(model, wrap(model), batches), wanted)
+
+
+def check_backend(mesh, batches):
+    def shard(model):
+        for part in (*model, model):
+            fully_shard(part, mesh=mesh)
+        return model
+
+    def gradients(wrap, backend):
+        model = copy.deepcopy(plain)
+        wrapped = wrap(model)
+        wrapped = torch.compile(wrapped, backend=backend) if backend else wrapped
+        for x in batches:
+            loss = wrapped(x.double()).sin().sum()
+            names = [node.name() for node in graph.walk([loss.grad_fn], set())]
+            assert sum("NormActBackward" in name for name in names) == 3 * bool(backend), names
+            loss.backward()
+        grads = [parameter.grad for parameter in model.parameters()]
+        return [g.full_tensor() if wrap is shard else g for g in grads], list(model.buffers())
+
+    torch.manual_seed(0)
+    norms = nn.BatchNorm2d(3), nn.GroupNorm(1, 3), nn.BatchNorm2d(3)
+    plain = nn.Sequential(
+        *(nn.Sequential(nn.Conv2d(3, 3, 1), n, nn.SiLU()) for n in norms)
+    ).double()
+    for wrap in (DistributedDataParallel, shard):
+        assert_close(gradients(wrap, "safe_ops"), gradients(wrap, None))
 
 
 def check_dtensor(mesh):
@@ -154,6 +182,7 @@ def main(rank, folder):
     torch.manual_seed(rank + 1)
     batches = [images(), images()]
     check_data_parallel(mesh, batches)
+    check_backend(mesh, batches)
     check_dtensor(mesh)
     check_buffer_broadcast(batches)
     check_recompute_from_freed_weights(mesh, batches)

@@ -15,9 +15,12 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 RECIPES = blocks(ROOT / "docs" / NEEDS_LIBRARIES, "python")
 
 
-@pytest.mark.parametrize("recipe", RECIPES[:2], ids=["transformers", "lightning"])
-def test_recipe(recipe, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "recipe", RECIPES[:4], ids=["transformers", "trl", "diffusers", "lightning"]
+)
+def test_recipe(recipe, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
+    caplog.set_level("INFO", "safe_ops")
 
     def run():
         torch.manual_seed(0)
@@ -30,10 +33,11 @@ def test_recipe(recipe, tmp_path, monkeypatch):
     stocks_peak, stocks_weights = run()
     assert_equal(weights, stocks_weights)
     assert peak < 0.8 * stocks_peak
+    assert ("Fused" in caplog.text) == ("backend=" in recipe)
 
 
 def test_inference_recipe_leaves_no_norm_and_no_op_of_ours():
-    (recipe,) = RECIPES[2:]
+    (recipe,) = RECIPES[4:]
     exec(recipe, scope := {})
     graph = str(scope["exported"].graph)
     assert "conv2d" in graph and "norm" not in graph and "safe_ops" not in graph
