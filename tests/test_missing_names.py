@@ -55,6 +55,10 @@ def test_each_name_can_go(backend):
     run = python("-m", "tests.without_name", *NAMES, cwd=ROOT, SAFE_OPS_BACKEND=backend)
     outcomes = dict(map(json.loads, run.stdout.splitlines()))
     assert list(outcomes) == NAMES and len(NAMES) > 70
+    # With no way to see a backward start, an overwritten output must keep stock's error.
+    unseen = outcomes.pop("_engine_run_backward")
+    assert all("keeps stock's check" in unseen[name] for name in ("the ops", "in place"))
+    assert "cannot run on torch" in unseen["patch()"]
     for name, errors in outcomes.items():
         assert not {"the ops", "the Safe modules", "in place"} & set(errors), (name, errors)
         for feature, error in errors.items():
@@ -62,7 +66,7 @@ def test_each_name_can_go(backend):
                 rf"RuntimeError: safe_ops\.{re.escape(feature)} cannot run on torch 2\S+, which"
             )
             assert re.match(rf"{wanted} lacks .*{name}_gone", error), (name, feature, error)
-    assert set(outcomes["_lazy_clone"]) == {
+    assert set(outcomes["_increment_version"]) == {
         "protect()",
         "diagnose()",
         "recompute()",

@@ -482,3 +482,28 @@ def test_inputs_of_the_running_backward():
     torch.autograd.grad(x * 2, x)
     (x * 2).backward()
     assert seen == [(x,), ()]
+
+
+def test_hook_tables_show_both_kinds_of_hook():
+    leaf = torch.ones(2, requires_grad=True)
+    assert internals.hook_tables_of(leaf) == [{}, {}]
+    leaf.register_hook(abs), leaf.register_post_accumulate_grad_hook(print)
+    assert [len(table) for table in internals.hook_tables_of(leaf)] == [1, 1]
+
+
+def test_number_is_added_to_each_tensor():
+    counts = [torch.tensor(1), torch.tensor(5)]
+    internals.add_to_each(counts, 2)
+    assert counts == [3, 7]
+
+
+def test_fake_tensor_is_told_from_a_real_one():
+    with FakeTensorMode():
+        fake = torch.ones(2)
+    assert internals.is_fake(fake) and not internals.is_fake(torch.ones(2))
+
+
+def test_only_a_higher_order_op_skips_the_frame():
+    internals.skip_frame_for(torch.relu)
+    with pytest.raises(torch._dynamo.exc.SkipFrame):
+        internals.skip_frame_for(torch.ops.higher_order.cond)

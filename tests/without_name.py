@@ -66,4 +66,5 @@ if __name__ == "__main__":
     import torch._dynamo  # Each child would take a second to.
 
     warnings.simplefilter("error", RuntimeWarning)
+    warnings.filterwarnings("ignore", ".*recompute.* because it needs the C")
     print_from_children(sys.argv[1:], errors_without)

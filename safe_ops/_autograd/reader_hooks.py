@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from .. import _torch as internals
 from .._build import first_use
 from .._torch import hooks
 from . import graph, readers
@@ -64,6 +65,8 @@ def _register(register: Callable[..., Any], tensor: Tensor, hook: Hook) -> Any:
         return register(tensor, hook)
     handle = register(tensor, _guards.observed(hook) if _guards else hook)
     graph.note_hooks(tensor, handle.hooks_dict_ref)
+    if internals.in_tracing_mode():  # A trace does not show which tensors the hook holds.
+        readers.note_block()
     if _guards:
         _guards.note_reader()
     return handle

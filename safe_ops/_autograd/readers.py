@@ -12,7 +12,7 @@ that tensor is overwritten, the op's backward raises in these cases:
 
 1. A block of saved-tensor hooks began or ended between the op and a write. For an input, the
    time since that input was made counts too, or for a leaf that since the backward's oldest node.
-   While a graph is traced for compiling, a custom Function counts as such a block.
+   While a graph is traced for compiling, a custom Function or a hook counts as such a block.
 2. We did not see the backward start.
 3. A backward started whose graph has saved that memory under another version counter.
 4. A backward started that runs a Python hook or a custom Function, while Python held the memory.
@@ -45,7 +45,7 @@ from .holders import Holders
 from .tensors import storage_of
 from .weak import SharedWeakSet
 
-_BLOCK = "a checkpoint, saved-tensor hooks or a compiled custom Function came before the write"
+_BLOCK = "a checkpoint, saved-tensor hooks, or a compiled Function or hook came before the write"
 _UNSEEN = "this backward did not start from torch.autograd.backward() or grad()"
 _ALIAS = "another op has saved an alias of that tensor, as from .data, NumPy or DLPack"
 _PYTHON = "your code still holds that tensor, and the backward has a hook or a custom Function"
@@ -101,9 +101,9 @@ def _note_readers(roots: Sequence[Any], overwritten: list[tuple[Any, int, int]])
 @contextlib.contextmanager
 def backward_from(roots: Sequence[Any]) -> Iterator[None]:
     extension = native.loaded()
-    overwritten: list[Any] = extension.begin_backward() if extension else []
+    token, overwritten = object(), extension.begin_backward() if extension else []
     try:
-        _backwards.add(token := object())
+        _backwards.add(token)
         overwritten += filter(None, (watch.if_overwritten() for watch in _watches))
         if overwritten and not (internals.in_tracing_mode() or internals.is_transforming()):
             _note_readers(roots, overwritten)

@@ -101,7 +101,7 @@ def _probe() -> None:
             set_on_this_thread(None)
             reader_hooks.wrap_unpack_hooks(_as_patched_now, False)
 
-    needed = hooks.PATCHED_OPS, hooks.HOOK_BLOCKS, hooks.LAYER_ATTRIBUTES
+    needed = hooks.PATCHED_OPS, hooks.HOOK_BLOCKS, hooks.BACKWARD_CALLS, hooks.LAYER_ATTRIBUTES
     trial = Trial(block, assign=hooks.LAYER_ATTRIBUTES.install)
     with first_use.lock:
         failures = first_use.on_new_thread(lambda: hooks.failing(needed, trial))

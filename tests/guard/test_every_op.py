@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import safe_ops
 
-from ..harness import EmptyMode, assert_equal, reseed
+from ..harness import assert_equal, reseed
 from ..ops.test_opinfo import op_infos, samples_of
 
 pytestmark = pytest.mark.slow
@@ -39,16 +39,14 @@ def test_guards_change_no_ops_gradient(extension):
                 wanted = gradients(info, sample)
             except RuntimeError:  # Stock cannot differentiate this sample.
                 continue
-            with EmptyMode():
-                under_a_mode = gradients(info, sample)
-            for guard, is_mode in (
-                (safe_ops.protect(parameters="raise"), False),
-                (safe_ops.diagnose(), not extension),
-                (safe_ops.recompute(), False),
+            for guard in (
+                safe_ops.protect(parameters="raise"),
+                safe_ops.diagnose(),
+                safe_ops.recompute(),
             ):
                 with guard:
                     got = gradients(info, sample)
-                assert_equal(got, under_a_mode if is_mode else wanted, msg=info.name)
+                assert_equal(got, wanted, msg=info.name)
             compared += 1
     assert compared > 700
 

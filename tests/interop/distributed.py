@@ -59,6 +59,17 @@ def check_data_parallel(mesh, batches):
                 assert_close(train(model, wrap(model), batches), wanted)
 
 
+class Block(nn.Module):
+    """Inside a wrapper, Dynamo starts to trace only at code that is not torch's own."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 3, 1), norm
+
+    def forward(self, x):
+        return nn.functional.silu(self.norm(self.conv(x)) + x)
+
+
 def check_backend(mesh, batches):
     def shard(model):
         for part in (*model, model):
@@ -79,9 +90,7 @@ def check_backend(mesh, batches):
 
     torch.manual_seed(0)
     norms = nn.BatchNorm2d(3), nn.GroupNorm(1, 3), nn.BatchNorm2d(3)
-    plain = nn.Sequential(
-        *(nn.Sequential(nn.Conv2d(3, 3, 1), n, nn.SiLU()) for n in norms)
-    ).double()
+    plain = nn.Sequential(*map(Block, norms)).double()
     for wrap in (DistributedDataParallel, shard):
         assert_close(gradients(wrap, "safe_ops"), gradients(wrap, None))
 

@@ -65,7 +65,8 @@ def test_deep_graph_is_freed(backend_name):
             state = torch.ones(4, requires_grad=True)
             for _ in range(depth):
                 state = step(state)
-            state.sum().backward()
+            state = state.sum()
+            state.backward()
         with safe_ops.protect():
             scale = torch.ones(4)
             chain(lambda state: (state * scale.neg_()).tanh().add_(0.1))
