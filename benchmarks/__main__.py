@@ -25,18 +25,6 @@ PARTS = (
     "no-extension",
     "start-up",
 )
-# The models of the README's picture.
-_SHOWN = {
-    'backend="safe_ops"': {
-        "mobilenet_v2, channels-last": "MobileNetV2",
-        "efficientnet_b0, channels-last": "EfficientNet-B0",
-        "densenet121, channels-last": "DenseNet-121",
-        "U-Net, channels-last": "diffusion U-Net",
-    },
-    "recompute()": {
-        name: name for name in ("ResNet-50", "ViT-B", "SmolLM2-135M with LoRA", "SmolLM2-135M, DPO")
-    },
-}
 
 
 def _part(name: str) -> Any:
@@ -70,7 +58,6 @@ def main() -> None:
     torch.set_num_threads(2)
     print(heading(setting(__version__, torch.device(device))))
 
-    steps: dict[str, dict[str, tuple[float, float]]] = {}
     if "ops" in parts:
         speedups = _part("ops").run(device, seconds, not options.no_compile, only)
         if options.plots and speedups:
@@ -79,8 +66,7 @@ def main() -> None:
     if "kernels" in parts:
         _part("kernels").run(device, seconds, only, options.tiny)
     if "fuse" in parts:
-        rows = _part("fusion").run(device, seconds, not options.no_compile, only, options.tiny)
-        steps['backend="safe_ops"'] = rows
+        _part("fusion").run(device, seconds, not options.no_compile, only, options.tiny)
     if "sizes" in parts:
         _part("sizes").run(device, seconds, only)
     if "steps" in parts:
@@ -96,9 +82,6 @@ def main() -> None:
             _part("plots").draw(shares, label, options.plots / "memory.png")
     if "recompute" in parts:
         points = _part("recompute").run(device, seconds, only)
-        steps["recompute()"] = {
-            name: (1 / row["recompute()"][0], row["recompute()"][1]) for name, row in points.items()
-        }
         if options.plots and points:
             _part("plots").scatter(points, options.plots / "recompute.png")
     if "resident" in parts:
@@ -107,12 +90,6 @@ def main() -> None:
         _part("processes").without_extension(seconds)
     if "start-up" in parts:
         _part("processes").start_up()
-    if options.plots and not only and len(steps) == len(_SHOWN):
-        shown = {
-            way: {name: steps[way][row] for row, name in rows.items()}
-            for way, rows in _SHOWN.items()
-        }
-        _part("plots").steps(shown, options.plots / "steps.png")
 
 
 if __name__ == "__main__":

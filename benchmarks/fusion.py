@@ -128,8 +128,7 @@ def _first_step(step: Work, x: Tensor) -> float:
     return time.perf_counter() - start
 
 
-def _row(row: Row, x: Tensor, layout: Any, seconds: float, compiled: bool) -> tuple[list[Any], Any]:
-    """The cells of the table, and the backend's speed and peak."""
+def _row(row: Row, x: Tensor, layout: Any, seconds: float, compiled: bool) -> list[Any]:
     model = row.make().to(x.device, memory_format=layout)  # type: ignore[call-overload]
     step = functools.partial(_step, x=x, autocasts=row.autocasts)
     torch.compiler.reset()
@@ -146,7 +145,7 @@ def _row(row: Row, x: Tensor, layout: Any, seconds: float, compiled: bool) -> tu
     peaks = {way: live_and_peak(work, x.device.type)[1] for way, work in rivals.items()}
     peak = {way: each / peaks["eager"] for way, each in peaks.items()}
     least = speed.get("default") if x.is_cuda else speed["fuse"]
-    cells = [
+    return [
         f"{times['eager'] * 1e3:.0f}",
         *(f"{speed[w]:.2f}, {peak[w]:.2f}" if w in speed else None for w in ("fuse", "default")),
         f"{against(speed['ours'], least and round(least, 2), at_least=True)}, {peak['ours']:.2f}",
@@ -154,17 +153,12 @@ def _row(row: Row, x: Tensor, layout: Any, seconds: float, compiled: bool) -> tu
         first.get("default"),
         against(first["ours"], 3),
     ]
-    return cells, (speed["ours"], peak["ours"])
 
 
-def run(
-    device: str, seconds: float, compiled: bool, only: str, is_tiny: bool
-) -> dict[str, tuple[float, float]]:
-    """Print the table, and return each row's speed and peak under our backend."""
+def run(device: str, seconds: float, compiled: bool, only: str, is_tiny: bool) -> None:
     ways = "fuse()", "default compiler", "our backend (target)", "with recompute() (targets)"
     firsts = "first step, s: default compiler", "our backend (target)"
     table_header("step: speed, peak", "eager, ms", *ways, *firsts)
-    figures = {}
     for (name, row), (layout_name, layout) in itertools.product(ROWS.items(), LAYOUTS.items()):
         size = row.on_cpu if device == "cpu" else row.on_gpu
         if only not in (label := f"{name}, {layout_name}") or size is None:
@@ -174,6 +168,4 @@ def run(
             continue
         batch, width = (2, 32) if is_tiny else size
         x = torch.randn(batch, 3, width, width, device=device).contiguous(memory_format=layout)
-        cells, figures[label] = _row(row, x, layout, seconds, compiled)
-        table_row(label, *cells)
-    return figures
+        table_row(label, *_row(row, x, layout, seconds, compiled))

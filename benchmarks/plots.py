@@ -54,22 +54,3 @@ def _save(figure: Figure, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
     print(f"\nplot: {path}")
-
-
-def steps(figures: dict[str, dict[str, tuple[float, float]]], path: Path) -> None:
-    """By feature and by model, a step's speed and its peak, side by side."""
-    count = sum(map(len, figures.values()))
-    figure = Figure(figsize=(8, 1 + 0.26 * count), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    titles = "speed of a step (more is better)", "peak memory (less is better)"
-    for column, (axes, title) in enumerate(zip(panels, titles, strict=True)):
-        for (feature, rows), colour in zip(figures.items(), ("#1f6fb4", "#d9822b"), strict=True):
-            values = [row[column] for row in rows.values()]
-            bars = axes.barh([f"{name}: {feature}" for name in rows], values, color=colour)
-            axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set_title(title, fontsize=10)
-        axes.set_xlabel("stock PyTorch = 1", fontsize=9)
-        axes.margins(x=0.15, y=0.02)
-    panels[0].invert_yaxis()
-    _save(figure, path)

@@ -35,6 +35,8 @@ OPTIONAL |= {
     "_CachingTorchDispatchMode",
     "_CachedTorchDispatchMode",
 }
+FOR_READERS = {"_engine_run_backward", "_version", "_storage_Use_Count", "_cdata"}
+FOR_READERS |= {"_backward_hooks", "_post_accumulate_grad_hooks"}
 
 
 def test_each_name_with_no_fallback_is_listed_as_a_need():
@@ -55,17 +57,17 @@ def test_each_name_can_go(backend):
     run = python("-m", "tests.without_name", *NAMES, cwd=ROOT, SAFE_OPS_BACKEND=backend)
     outcomes = dict(map(json.loads, run.stdout.splitlines()))
     assert list(outcomes) == NAMES and len(NAMES) > 70
-    # With no way to see a backward start, an overwritten output must keep stock's error.
-    unseen = outcomes.pop("_engine_run_backward")
-    assert all("keeps stock's check" in unseen[name] for name in ("the ops", "in place"))
-    assert "cannot run on torch" in unseen["patch()"]
     for name, errors in outcomes.items():
+        # Without one of these, nothing can show that an overwritten output has no other reader.
+        if name in FOR_READERS:
+            errors = {key: text for key, text in errors.items() if "stock's check" not in text}
         assert not {"the ops", "the Safe modules", "in place"} & set(errors), (name, errors)
         for feature, error in errors.items():
             wanted = (
                 rf"RuntimeError: safe_ops\.{re.escape(feature)} cannot run on torch 2\S+, which"
             )
-            assert re.match(rf"{wanted} lacks .*{name}_gone", error), (name, feature, error)
+            cause = rf"lacks .*{name}_gone" + "|does not call" * (name == "_engine_run_backward")
+            assert re.match(rf"{wanted} ({cause})", error), (name, feature, error)
     assert set(outcomes["_increment_version"]) == {
         "protect()",
         "diagnose()",

@@ -141,7 +141,9 @@ def version_reader(tensor: Tensor) -> Callable[[], int]:
     """Reads its version at any later time. It holds no memory, but for a subclass's."""
     counter = tensor.detach()
     if not has_python_dispatch(tensor):
-        counter.data = tensor.new_empty(0)
+        nothing = tensor.new_empty(0)
+        with torch.inference_mode():  # The guards must not take this for the program's doing.
+            counter.data = nothing
     return functools.partial(version_of, counter)
 
 

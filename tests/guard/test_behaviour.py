@@ -11,6 +11,7 @@ from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 from safe_ops import InplaceError, diagnose, protect
+from safe_ops import _torch as internals
 
 from ..harness import assert_same, needs_native_engine
 from .programs import Product, Replay
@@ -190,6 +191,17 @@ def test_writes_that_a_recomputation_does_not_read_are_no_fault(guard, way):
     wanted = gradient(lambda f, h: f(h))
     with guard():
         torch.testing.assert_close(gradient(RECOMPUTERS[way]), wanted)
+
+
+def test_our_own_alias_is_not_taken_for_a_rebound_input():
+    """The input that a checkpoint unpacks can get the address of an alias that has been freed."""
+    x = torch.ones(3, requires_grad=True)
+    with protect():
+        out = checkpoint(lambda h: h.sin().exp(), x, use_reentrant=False)
+        readers = [internals.version_reader(x) for _ in range(2000)]
+        del readers
+        out.sum().backward()
+    torch.testing.assert_close(x.grad, x.cos() * x.sin().exp())
 
 
 def test_cure_is_not_refused_for_a_function_that_recomputes_nothing(extension):

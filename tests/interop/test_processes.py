@@ -46,15 +46,20 @@ def patch_worker(worker_id):
     safe_ops.patch()
 
 
-@pytest.mark.parametrize(
-    ("method", "setup"), [pytest.param("fork", None, marks=needs_posix), ("spawn", patch_worker)]
-)
-def test_dataloader_workers(method, setup):
+def load_slopes(method):
     safe_ops.patch()
+    setup = patch_worker if method == "spawn" else None
     loader = DataLoader(
         Slopes(), num_workers=1, multiprocessing_context=method, worker_init_fn=setup
     )
     assert torch.cat(list(loader)).tolist() == [[0, 2]] * 2
+
+
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=needs_posix), "spawn"])
+def test_dataloader_workers(method):
+    """Autograd refuses a forked child if its parent has run a backward beside any GPU."""
+    code = f"from tests.interop.test_processes import load_slopes; load_slopes({method!r})"
+    python(code=code, cwd=ROOT)
 
 
 @pytest.mark.slow
