@@ -13,6 +13,7 @@ from safe_ops._torch import hooks
 from .harness import BACKENDS, HAS_NATIVE_ENGINE, ROOT, forked, needs_posix, python
 
 PACKAGE = Path(safe_ops.__file__).parent
+TABLE = {name: hook for name, hook in vars(hooks).items() if isinstance(hook, hooks.Hook)}
 NATIVE = [
     "WRITE_LISTENER",
     "STORAGE_CALLBACK",
@@ -49,7 +50,7 @@ def outcomes(names, backend):
 @pytest.mark.slow
 @needs_posix
 def test_native_hook_that_is_never_called_gives_the_plain_engine_and_one_warning():
-    names = [name for name in NATIVE if hooks.TABLE[name].applies and HAS_NATIVE_ENGINE]
+    names = [name for name in NATIVE if TABLE[name].applies and HAS_NATIVE_ENGINE]
     found = outcomes(names, None)
     assert list(found) == names
     for name, by_feature in found.items():
@@ -57,15 +58,15 @@ def test_native_hook_that_is_never_called_gives_the_plain_engine_and_one_warning
         assert texts and all(len(listed) <= 1 for listed in by_feature.values()), name
         for feature, listed in by_feature.items():
             words = "all that stock PyTorch keeps" if feature == "recompute" else "plain engine"
-            assert all(words in text and hooks.TABLE[name].target in text for text in listed)
+            assert all(words in text and TABLE[name].target in text for text in listed)
 
 
 @pytest.mark.slow
 @needs_posix
 @pytest.mark.parametrize("backend", [None, "torch"])
 def test_any_other_hook_that_is_never_called_stops_its_feature(backend):
-    names = [name for name in hooks.TABLE if name not in NATIVE]
-    names = [name for name in names if hooks.TABLE[name].probe]  # No result rests on the others.
+    names = [name for name in TABLE if name not in NATIVE]
+    names = [name for name in names if TABLE[name].probe]  # No result rests on the others.
     found = outcomes(names, backend)
     assert list(found) == names and len(names) >= 13
     for name, by_feature in found.items():
@@ -73,13 +74,13 @@ def test_any_other_hook_that_is_never_called_stops_its_feature(backend):
         warned = by_feature.pop("recompute")
         if not backend and HAS_NATIVE_ENGINE:
             assert len(warned) == ("recompute" in USERS[name]), name
-            assert all(hooks.TABLE[name].target in text for text in warned)
+            assert all(TABLE[name].target in text for text in warned)
         texts = [text for listed in by_feature.values() for text in listed]
         refused = {feature for feature, listed in by_feature.items() if listed}
         assert refused == USERS[name] - {"recompute"}, name
         for text in texts:
             assert re.match(r"RuntimeError: safe_ops\.\w+\(\) cannot run on torch", text), text
-            assert hooks.TABLE[name].target in text
+            assert TABLE[name].target in text
 
 
 @pytest.mark.parametrize("backend", sorted({BACKENDS[0], "torch"}))

@@ -36,7 +36,7 @@ OPTIONAL |= {
     "_CachedTorchDispatchMode",
 }
 FOR_READERS = {"_engine_run_backward", "_version", "_storage_Use_Count", "_cdata"}
-FOR_READERS |= {"_backward_hooks", "_post_accumulate_grad_hooks"}
+FOR_READERS |= {"_backward_hooks", "_forward_cls", "_post_accumulate_grad_hooks"}
 
 
 def test_each_name_with_no_fallback_is_listed_as_a_need():

@@ -26,7 +26,7 @@ def outcome(check):
 
 
 def outcomes_without(name):
-    hooks.TABLE[name].install = lambda *_: None
+    getattr(hooks, name).install = lambda *_: None
     checks = {
         name: functools.partial(check, torch.device("cpu"))
         for name, check in _self_check.CHECKS.items()

@@ -15,9 +15,7 @@ class Limits(NamedTuple):
     # A slice that is a smaller part of its storage is kept. Each of many slices might otherwise
     # have all of the storage rebuilt or cloned for it.
     most_parts: int = 8
-    small: int = (
-        16  # A tensor that is this many times smaller than another costs nothing beside it.
-    )
+    small: int = 16  # A tensor this many times smaller than another costs nothing beside it.
 
 
 LIMITS = Limits()

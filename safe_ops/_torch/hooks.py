@@ -335,5 +335,3 @@ STORAGE_RESIZE = Hook(
     _hear_resizes,
     probes.freed_source_is_kept,
 )
-
-TABLE = {name: hook for name, hook in list(globals().items()) if isinstance(hook, Hook)}

@@ -15,15 +15,15 @@ from safe_ops._fusion import calls
 
 from ..harness import TORCHSCRIPT
 
-# With each model, how many norms feed an activation directly, and how many there are.
+# With each model, how many norms its structure joins to an activation, and how many there are.
 MODELS = {
-    "torchvision/resnet18": (9, 20),
+    "torchvision/resnet18": (0, 20),
     "torchvision/mobilenet_v2": (35, 52),
     "torchvision/mobilenet_v3_small": (23, 34),
     "torchvision/efficientnet_b0": (33, 49),
-    "torchvision/densenet121": (121, 121),
+    "torchvision/densenet121": (4, 121),
     "torchvision/regnet_x_400mf": (45, 71),
-    "timm/resnet26": (17, 29),
+    "timm/resnet26": (0, 29),
     "timm/efficientnet_lite0": (33, 49),
     "timm/regnetx_002": (27, 44),
 }
@@ -44,7 +44,7 @@ def test_fused_model_has_stocks_gradients_and_statistics(label):
             loss = model(x).square().mean()
         names = [node.name() for node in graph.walk([loss.grad_fn], set())]
         found.append((loss, torch.autograd.grad(loss, model.parameters()), model.state_dict()))
-    fused_count = len(records)
+    fused_count = sum(records.values())
     assert (fused_count, names.count("SafeBatchNormActBackward")) == MODELS[label]
     torch.testing.assert_close(*found, rtol=1e-6, atol=1e-8)
 
@@ -70,7 +70,7 @@ def timms_group_norms():
 
 
 @pytest.mark.parametrize(
-    ("make", "count"), [(unet, 17), (frozen_resnet, 9), (timms_group_norms, 9)]
+    ("make", "count"), [(unet, 18), (frozen_resnet, 20), (timms_group_norms, 15)]
 )
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_model_with_other_norms_has_stocks_gradients(make, count, layout):

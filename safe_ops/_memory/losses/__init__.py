@@ -7,19 +7,12 @@ none: see Note [Softmax in place] in csrc/saved/softmax.h.
 from typing import Any
 
 from ..._torch import hooks
-from .cross_entropy import cross_entropy
+from .cross_entropy import cross_entropy_loss
 from .kl_div import kl_div
 from .large import FEWEST_BYTES
 from .picked import gather, logsumexp
 
-_KERNELS = {
-    "cross_entropy_loss": cross_entropy,
-    "gather": gather,
-    "kl_div": kl_div,
-    "logsumexp": logsumexp,
-}
-
 
 def install(extension: Any) -> None:
-    for op, kernel in _KERNELS.items():
-        hooks.LOSS_OPS.install(op, kernel, extension, FEWEST_BYTES)
+    for kernel in (cross_entropy_loss, gather, kl_div, logsumexp):  # Each is named as its op is.
+        hooks.LOSS_OPS.install(kernel.__name__, kernel, extension, FEWEST_BYTES)

@@ -145,7 +145,7 @@ def _weighs_as_stock(dtype: torch.dtype) -> bool:
     )
 
 
-def cross_entropy(
+def cross_entropy_loss(
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
