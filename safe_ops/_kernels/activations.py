@@ -51,8 +51,8 @@ class Activation(NamedTuple):
         return self.formula not in FORMULAS
 
     def arguments(self) -> dict[str, Any]:
-        row = ACTIVATIONS[self.formula]
-        return {**dict(zip(row.constants, (self.a, self.b), strict=False)), **row.options}
+        row, values = ACTIVATIONS[self.formula], (self.a, self.b)
+        return {**{name: values[i] for i, name in enumerate(row.constants)}, **row.options}
 
     def stock(self, input: Tensor) -> Tensor:
         if self.formula == "copy":

@@ -11,7 +11,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from safe_ops._backend import nodes
 from safe_ops._backend.rewrites import REWRITES
 
-pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="this torch has no CUDA kernels")
+pytestmark = [
+    pytest.mark.skipif(not torch.version.cuda, reason="this torch has no CUDA kernels"),
+    pytest.mark.skipif(
+        torch.__version__ < "2.11" and not torch.cuda.is_available(),
+        reason="its fake convolution asks the driver",
+    ),
+]
 LAST = torch.channels_last
 
 

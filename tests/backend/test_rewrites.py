@@ -90,10 +90,12 @@ def test_every_spelling_of_a_norm_is_fused():
 @each_layout
 @pytest.mark.parametrize("step", [backward, penalty])
 def test_bias_embedding_sum_and_activation_become_one_op(norm, is_last, step):
+    is_per_sample = isinstance(norm(), nn.GroupNorm | nn.InstanceNorm2d)
+
     def body(m, x):
         h = m.first(x)
         each = m.embed(x.mean((2, 3)))[:, :, None, None]
-        h = h + (each if isinstance(m.norm, nn.GroupNorm | nn.InstanceNorm2d) else each[:1])
+        h = h + (each if is_per_sample else each[:1])
         h = m.norm(h)
         h += m.shortcut(x)
         return m.last(F.dropout(F.silu(m.again(m.middle(F.relu(h)))), 0.0))

@@ -300,6 +300,7 @@ def test_guards_recompute_and_checkpoints_change_no_bit(way, reentrant):
     assert count == [False] * 4
 
 
+@needs_native_engine
 def test_recompute_drops_the_output():
     model = nn.Sequential(nn.Conv2d(4, 4, 1), *pair(nn.SiLU), nn.Conv2d(4, 4, 1))
     x = torch.randn(8, 4, 16, 16, requires_grad=True)

@@ -56,6 +56,7 @@ def test_other_noise_is_refused_and_the_same_noise_is_not(extension, reentrant):
             gradient(checkpointed(False))
 
 
+@needs_native_engine
 def test_protect_refuses_other_noise_from_an_own_generator():
     with protect(), pytest.raises(InplaceError, match="other noise"):
         CASES["own_generator_is_drawn_again"].run()

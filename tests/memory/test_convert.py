@@ -182,7 +182,7 @@ def test_report_recommends_nothing_that_updates_statistics_twice(capsys):
     torch.testing.assert_close(model.state_dict(), stock.state_dict())
 
 
-@needs_extension
+@needs_native_engine
 def test_report_tries_fuse_where_there_are_norms():
     model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.SiLU(), nn.Conv2d(8, 8, 1))
     kept = memory_report(model, torch.randn(8, 3, 16, 16)).kept
