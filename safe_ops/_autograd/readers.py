@@ -101,7 +101,7 @@ def _note_readers(roots: Sequence[Any], overwritten: list[tuple[Any, int, int]])
 @contextlib.contextmanager
 def backward_from(roots: Sequence[Any]) -> Iterator[None]:
     extension = native.loaded()
-    token, overwritten = object(), extension.begin_backward() if extension else []
+    token, overwritten = object(), list[Any](extension.begin_backward() if extension else ())
     try:
         _backwards.add(token)
         overwritten += filter(None, (watch.if_overwritten() for watch in _watches))
