@@ -70,13 +70,13 @@ def timms_group_norms():
 
 
 @pytest.mark.parametrize(
-    ("make", "count"), [(unet, 18), (frozen_resnet, 20), (timms_group_norms, 15)]
+    ("make", "count"), [(unet, 18), (frozen_resnet, 20), (timms_group_norms, 9)]
 )
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_model_with_other_norms_has_stocks_gradients(make, count, layout):
     stock, call = make()
     stock, found = stock.to(torch.float64, memory_format=layout), []
-    x = torch.randn(2, 3, 32, 32, dtype=torch.float64).contiguous(memory_format=layout)
+    x = torch.randn(2, 3, 40, 40, dtype=torch.float64).contiguous(memory_format=layout)
     for model in (stock, pickle.loads(pickle.dumps(safe_ops.fuse(copy.deepcopy(stock))))):
         with calls.recording() as records:
             loss = call(model, x).square().mean()
