@@ -144,3 +144,14 @@ READERS = {
     "class": closed_over_by_the_class,
     **{f"ctx_{way}": lambda h, way=way: Square.apply(h, way) for way in KEPT},
 }
+
+
+class KeepsInput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = x
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.x

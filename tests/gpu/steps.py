@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import safe_ops
 
 from ..harness import DEVICE
+from ..readers import KeepsInput
 
 CUDA = DEVICE == "cuda"
 CL = torch.channels_last
@@ -182,21 +183,10 @@ def replayed(work):
     return lambda: graph.replay() or results
 
 
-class Doubles(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.x = x
-        return x * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad * ctx.x
-
-
 def overwriting(t, writes=True):
     add = torch.Tensor.add_ if writes else torch.Tensor.add
     h = add(torch.relu(t * 2), 1).tanh()
     left, right = (add(h, 1) * 2).chunk(2)
     kept = add(left, 1) * 3
-    squared = Doubles.apply(kept)
+    squared = KeepsInput.apply(kept)
     return squared.sum() + add(kept, 1).sum() + right.sum()

@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import safe_ops
-from safe_ops._autograd import graph
 
+from ..backend.harness import fused_count, node_names
 from ..harness import STOCK_ERROR
 from .networks import Network, images
 
@@ -82,8 +82,7 @@ def check_backend(mesh, batches):
         wrapped = torch.compile(wrapped, backend=backend) if backend else wrapped
         for x in batches:
             loss = wrapped(x.double()).sin().sum()
-            names = [node.name() for node in graph.walk([loss.grad_fn], set())]
-            assert sum("NormActBackward" in name for name in names) == 3 * bool(backend), names
+            assert fused_count(node_names(loss)) == 3 * bool(backend)
             loss.backward()
         grads = [parameter.grad for parameter in model.parameters()]
         return [g.full_tensor() if wrap is shard else g for g in grads], list(model.buffers())

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import safe_ops
 
 from ..harness import STOCK_ERROR, python
-from ..readers import READERS
+from ..readers import READERS, KeepsInput
 from ..table import each_op
 from .networks import images, step
 
@@ -99,17 +99,6 @@ def test_write_after_the_region_keeps_stocks_check(compiler, inside):
         h = compiled(x)
         with pytest.raises(RuntimeError, match=STOCK_ERROR):
             h.add_(READERS["keyword"](h)).sum().backward()
-
-
-class KeepsInput(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.x = x
-        return x * x
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad * ctx.x
 
 
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
