@@ -164,9 +164,10 @@ class Watch:
             memory = tensor.untyped_storage()
             self._memory = weakref.ref(memory), StorageWeakRef(memory)
             self._read_times = read_times.of(self._storage)
-        node = internals.base_of(tensor).grad_fn if is_input else None
-        self._made = internals.sequence_number(node) if node else -1
-        if not is_input:
+        if is_input:
+            node = internals.base_of(tensor).grad_fn
+            self._made = internals.sequence_number(node) if node else -1
+        else:
             self._made = internals.next_sequence_number() - 1
         _watches.add(self)
         _unmet.add(self)

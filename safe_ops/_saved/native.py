@@ -87,9 +87,8 @@ class NativeEngine:
             # in stock, unless this backward also uses a cure. The plain engine follows its own.
             engine, tick = vars(ctx).get(ENGINE), tick or vars(ctx).get(BEGAN, 0)
             if engine is None or engine is self:
-                redrawn = (
-                    redrawn if vars(ctx).get(DREW) else None
-                )  # Or the noise is backward's own.
+                if not vars(ctx).get(DREW):  # Any noise is then backward's own.
+                    redrawn = None
                 found = Recomputation(tick, next_node, stale is not None, redrawn)
                 judge(found, engine and stale, backward)
 

@@ -73,7 +73,7 @@ def account(node: Any, entries: Sequence[Entry], is_retained: bool) -> tuple[int
     """The site that made a carried tensor, the facts about it, and its cure."""
     number = internals.sequence_number(node)
     use = history.uses(entries).get(number, history.Use(number))
-    made = node_lines.site_of(node_lines.entry_of(entries, use.node))
+    made = node_lines.site_of(entries, use.node)
     name = use.variable
     where = f", as in {name.detaching()}" if name else ""
     if use.in_the_loop:

@@ -89,10 +89,10 @@ def _use_of(read: _Read, search: Search, entries: Sequence[node_lines.Entry]) ->
         """By now its variable may hold the tensor that the same line has made in this step."""
         node = _node_of(other)
         return (type(node), other.output_nr) == read.kind and made == node_lines.site_of(
-            node_lines.entry_of(entries, internals.sequence_number(node))
+            entries, internals.sequence_number(node)
         )
 
-    tensor, made = read.tensor(), node_lines.site_of(node_lines.entry_of(entries, read.node))
+    tensor, made = read.tensor(), node_lines.site_of(entries, read.node)
     holder = search.holder_of(lambda other: other is tensor, read.readers)
     if holder is None and made >= 0:
         holder = search.holder_of(is_successor, read.readers)

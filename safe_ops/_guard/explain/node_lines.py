@@ -46,7 +46,8 @@ def entry_of(entries: Sequence[Entry], node: int) -> Entry | None:
     return next((entry for entry in reversed(entries) if entry.first <= node < entry.end), None)
 
 
-def site_of(entry: Entry | None) -> int:
+def site_of(entries: Sequence[Entry], node: int) -> int:
+    entry = entry_of(entries, node)
     return -1 if entry is None else entry.site
 
 
@@ -54,7 +55,7 @@ def start_of_line(entries: Sequence[Entry], node: int, earliest: int) -> int:
     """The first node of the run of the user's line that made this one."""
     start, line = node, None
     for entry in itertools.dropwhile(lambda e: not e.first <= node < e.end, reversed(entries)):
-        frame = sites.site(site_of(entry)).frame
+        frame = sites.site(entry.site).frame
         if entry.end <= earliest or (line and frame != line):
             break
         start, line = entry.first, frame

@@ -59,7 +59,7 @@ def explain(site: int, losses: list[Tensor], reentrant: int) -> Account:
                 made, about, cure = carried.account(node, entries, is_retained=False)
                 return Account([*about, *facts], cure, made)
     cure = two_losses.cure(roots, earlier[0].tick) if is_stale else advice.SHARED_FORWARD
-    made = node_lines.site_of(node_lines.entry_of(entries, internals.sequence_number(roots[0])))
+    made = node_lines.site_of(entries, internals.sequence_number(roots[0]))
     freed = quote("Freed by the backward at", earlier[0].site)
     facts = [*quote("The loss was made at", made), *freed, *facts]
     return Account(facts, cure, -1)
