@@ -35,7 +35,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from .. import _torch as internals
 from .._kernels import native
@@ -159,11 +158,9 @@ class Watch:
         self._version = self._read_version()
         self._version_at_block: int | None = None
         self._earlier_block = _thread.latest_block if is_input else -1
-        self._storage, self._memory = storage_of(tensor), None
-        if self._storage:  # The second reference keeps another storage from taking its identity.
-            memory = tensor.untyped_storage()
-            self._memory = weakref.ref(memory), StorageWeakRef(memory)
-            self._read_times = read_times.of(self._storage)
+        self._storage = storage_of(tensor)
+        self._memory = internals.weak_storage(tensor) if self._storage else lambda: None
+        self._read_times = read_times.of(self._storage)
         if is_input:
             node = internals.base_of(tensor).grad_fn
             self._made = internals.sequence_number(node) if node else -1
@@ -178,12 +175,8 @@ class Watch:
     def is_overwritten(self) -> bool:
         return self._read_version() != self._version
 
-    def _alive(self) -> torch.UntypedStorage | None:
-        # Before torch 2.10, the first reference outlives the storage while there is a second.
-        return self._memory[0]() if self._memory and not self._memory[1].expired() else None
-
     def if_overwritten(self) -> tuple[torch.UntypedStorage, int, int] | None:
-        memory = self._alive() if self.is_overwritten() else None
+        memory = self._memory() if self.is_overwritten() else None
         return None if memory is None else (memory, self._read_version(), self._made)
 
     def check(self, *_: Any) -> None:
@@ -192,7 +185,7 @@ class Watch:
             return
         has_later_block = self._version_at_block not in (None, self._read_version())
         facts = self._version, self._made, has_later_block, self._earlier_block
-        judge(self._unpack, self._storage, self._alive(), *facts)
+        judge(self._unpack, self._storage, self._memory(), *facts)
 
     def check_before(self, node: Any) -> None:
         node.register_prehook(OwnHook(self.check))

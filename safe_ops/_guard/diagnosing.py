@@ -4,7 +4,6 @@ import contextlib
 import functools
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, overload
 
@@ -109,7 +108,7 @@ class _Diagnosis(Policy):
         if not (is_needed and records.can_compare(tensor)):
             return bool
         unobserved, size = self.engine.unobserved, tensor.untyped_storage().nbytes()
-        memory, before = weakref.ref(tensor.untyped_storage()), unobserved(records.checksum)(tensor)
+        memory, before = internals.weak_storage(tensor), unobserved(records.checksum)(tensor)
         like = tensor.detach().new_empty(0)
         place = tensor.storage_offset(), tensor.shape, tensor.stride()
 

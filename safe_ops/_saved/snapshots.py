@@ -1,11 +1,11 @@
 """The record of a saved tensor whose writes could go unheard."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdRef
 
 from .. import _torch as internals
 from .._autograd import graph
@@ -41,7 +41,7 @@ class Snapshot:
         self.saved_at, self.saved_site = tick, sites.here()
         self.heard = Culprit()  # With no tracker, others fill this in.
         self.fellows: Any = None  # It keeps the engine's set of those on its storage alive.
-        self.base = weakref.ref(base)
+        self.base = WeakIdRef(base)
         self.version = internals.version_of(tensor)
         self._dated = self.version, 0
         with internals.outside_dispatch_modes(tensor):

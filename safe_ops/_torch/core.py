@@ -8,12 +8,14 @@ import contextlib
 import functools
 import itertools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from .names import find, is_older_than
 
@@ -124,6 +126,7 @@ _HAS_VERSIONS, _moving = hasattr(Tensor, "_version"), itertools.count(0, 2)
 _HAS_NODE_NUMBERS = hasattr(torch.autograd.function.BackwardCFunction, "_sequence_nr")
 _HOOK_FUNCTION = find("torch.nn.modules._functions.BackwardHookFunction", None)
 _COPY_SLICES = find("torch._C._functions.CopySlices", None)
+_revive = find("torch.UntypedStorage._new_with_weak_ptr", None)
 _running_node = find("torch._C._current_autograd_node", lambda: None)
 
 
@@ -191,6 +194,15 @@ def storage_id(tensor: Tensor) -> int:
     """The identity of a storage. Unlike data_ptr(), this hands out no pointer."""
     storage = tensor.untyped_storage()
     return getattr(storage, "_cdata", id(storage))  # A storage keeps its Python object for life.
+
+
+def weak_storage(tensor: Tensor) -> Callable[[], torch.UntypedStorage | None]:
+    """A weak reference, which also keeps another storage from taking that one's identity.
+
+    Before torch 2.10, what a plain weakref gives may be freed, even while it is being used.
+    """
+    plain, weak = weakref.ref(tensor.untyped_storage()), StorageWeakRef(tensor.untyped_storage())
+    return lambda: _revive(weak.cdata) if _revive else plain()
 
 
 def hook_tables_of(leaf: Tensor) -> list[dict[int, Any]]:

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from safe_ops import InplaceError, diagnose, protect
+from safe_ops import InplaceError, diagnose, protect, relu
 from safe_ops._autograd.weak import SharedWeakValues
 
 pytestmark = pytest.mark.usefixtures("extension")
@@ -58,6 +58,19 @@ def test_cure_beside_new_hooks():
         with beside(protect, hook):
             loss.backward()
     assert x.grad.tolist() == [2] * 4
+
+
+def test_backward_beside_the_freeing_of_overwritten_tensors():
+    """A backward looks at every overwritten tensor that lives, even one of another graph."""
+    others, x = [relu(leaf()).add_(1) for _ in range(1000)], leaf()
+
+    def free():
+        del others[:1]
+
+    loss = relu(x + 1).add_(1).sum()
+    with beside(contextlib.nullcontext, free):
+        loss.backward()
+    assert x.grad.tolist() == [1] * 4 and 0 < len(others) < 1000
 
 
 def test_refusal_beside_new_hooks_outside_any_guard():

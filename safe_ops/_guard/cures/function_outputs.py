@@ -6,13 +6,13 @@ names. Backward therefore refuses if either name gets such a write while the oth
 """
 
 import functools
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdRef
 
 from ... import _torch as internals
 from ..._autograd.tensors import storage_of, strided_copy
@@ -61,7 +61,7 @@ def _replacements(
 def _unrecorded_write(policy: Any, tensor: Tensor) -> Callable[[], bool]:
     """A test of whether the tensor has been written with no change to its history."""
     record = policy.hold(tensor, keeps=False)
-    base = weakref.ref(internals.base_of(tensor))
+    base = WeakIdRef(internals.base_of(tensor))
     made = internals.next_sequence_number()
 
     def has_happened() -> bool:

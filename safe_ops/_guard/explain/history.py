@@ -4,14 +4,13 @@ It is the process's, since a guard may be made anew for each step.
 """
 
 import collections
-import weakref
 from collections.abc import Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from ... import _torch as internals
 from ..._autograd.graph import frames
@@ -38,7 +37,7 @@ class _Read(NamedTuple):
 
     node: int
     site: int
-    tensor: "weakref.ref[Tensor]"
+    tensor: WeakIdRef
     kind: tuple[type, int]  # Of its node, and which output it is.
     is_cached: bool  # By a block of ``parametrize.cached()``.
     readers: list[Any]  # Weak references to the objects whose methods were running.
@@ -114,7 +113,7 @@ def uses(entries: Sequence[node_lines.Entry]) -> dict[int, Use]:
 
 def _note_read(tensor: Tensor, node: Any, number: int) -> None:
     is_cached = any(tensor is cached for cached in internals.cached_parametrizations())
-    facts = weakref.ref(tensor), (type(node), tensor.output_nr), is_cached, running_objects()
+    facts = WeakIdRef(tensor), (type(node), tensor.output_nr), is_cached, running_objects()
     _reads[number] = read = _Read(number, sites.here(), *facts, _sources.get(tensor, ()))
     _sources[tensor] = (read,)
 

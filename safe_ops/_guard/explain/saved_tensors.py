@@ -1,11 +1,11 @@
 """What ``diagnose()`` keeps of a saved tensor, and its message once that is overwritten."""
 
 import re
-import weakref
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdRef
 
 from ... import _torch as internals
 from ..._autograd import slots
@@ -29,11 +29,11 @@ class SavedTensor:
         self.record, self.storage = record, record.storage
         self.live, self.keep_alive = record.live, record.keep_alive
         self.saved_site, self.may_be_overwritten = sites.here(), False
-        self.leaf = weakref.ref(tensor) if internals.base_of(tensor).is_leaf else None
+        self.leaf = WeakIdRef(tensor) if internals.base_of(tensor).is_leaf else None
         self.callers = Callers()
         self.has_changed: Callable[[], bool] = bool  # By a write that the engine cannot hear.
         self.first_backward: int | None = None  # The first that has unpacked it.
-        self.whole = None if record.storage else weakref.ref(tensor)  # It is sparse, say.
+        self.whole = None if record.storage else WeakIdRef(tensor)  # It is sparse, say.
         self.is_data = not record.requires_grad and (
             not (tensor.is_floating_point() or tensor.is_complex())
             or record.storage in self.callers.inputs
