@@ -17,6 +17,9 @@ class SharedWeakSet(Generic[_T]):
     def add(self, item: _T) -> None:
         self._references.add(weakref.ref(item, self._references.discard))
 
+    def discard(self, item: _T) -> None:
+        self._references.discard(weakref.ref(item))
+
     def __iter__(self) -> Iterator[_T]:
         return (item for alive in self._references.copy() if (item := alive()) is not None)
 

@@ -187,4 +187,5 @@ def observe_hooks(engines: list[Engine], table: dict[int, Any], undo: contextlib
         for engine in engines:
             (reader := Observed(engine)).tick = 0
             table[key] = reader.wrap(table[key])
+            undo.callback(history_of(engine).observed.discard, reader)  # A traceback may hold it.
         undo.callback(restore, key, hook)

@@ -121,6 +121,24 @@ def test_read_counts_after_the_tensor_is_freed(extension, when, other_reads, op,
     assert freed == [False, True]
 
 
+def test_kept_error_of_a_hook_is_no_obstacle_to_later_steps(extension):
+    """A notebook keeps the last error, and its traceback holds all that was running."""
+
+    def step(hook):
+        x = torch.zeros(4, requires_grad=True)
+        y = x.exp()
+        y.detach().numpy()
+        loss = y.mul_(2).sum()
+        if hook:
+            loss.grad_fn.register_prehook(hook)
+        loss.backward()
+        return x.grad.tolist()
+
+    with pytest.raises(ZeroDivisionError) as kept:
+        protect(step)(lambda _: 1 / 0)
+    assert protect(step)(None) == [2] * 4 and kept.traceback
+
+
 def test_read_is_forgotten_with_the_last_watch(extension, no_collector):
     """Another storage may then get that address, and must not be blamed for the read."""
     with protect():
