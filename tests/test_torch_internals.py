@@ -384,7 +384,7 @@ def test_what_is_seen_of_functions_and_of_the_call_of_backward(monkeypatch):
     def hook(*_):
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         call = next(f for f in frames if f.f_code is internals.engine_call_code())
-        seen.append(internals.backward_arguments(call))
+        seen.append(internals.backward_gradients(call))
         assert internals.backward_roots(call)[0] is out
 
     layer.register_full_backward_hook(hook)
@@ -394,7 +394,7 @@ def test_what_is_seen_of_functions_and_of_the_call_of_backward(monkeypatch):
     assert list(map(internals.is_checkpoint_function, classes)) == [True, False, False]
     assert list(map(internals.is_hook_function, classes)) == [False, True, True]
     assert internals.backward_entries(seen[0])[0] == "apply"
-    assert seen[3][0] == [out.grad_fn] and seen[3][1][0] is grad
+    assert len(seen[3]) == 1 and seen[3][0] is grad
     with layer.register_forward_hook(print):
         assert internals.has_forward_hooks(layer, or_global=False)
     assert not internals.has_global_module_hooks()

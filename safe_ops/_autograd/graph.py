@@ -104,7 +104,7 @@ class _Running:
     def __init__(self) -> None:
         call, seen = engine_call(), set[Any]()
         self.users: dict[Any, list[Any]] = defaultdict(list)
-        for node in walk(internals.backward_arguments(call)[0] if call else [], seen):
+        for node in walk(nodes_of(internals.backward_roots(call)) if call else [], seen):
             for source in inputs_of(node):
                 self.users[source].append(node)
         self.is_whole = 0 < len(seen) < MOST_NODES

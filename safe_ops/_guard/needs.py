@@ -23,11 +23,9 @@ def trial(name: str, make_policy: Callable[[], Policy], engine: Engine) -> Trial
     return Trial(block, run_node=engine.run_node)
 
 
-def common_hooks(engine: Engine) -> list[hooks.Hook]:
+def hooks_for(engine: Engine, cures: bool) -> list[hooks.Hook]:
     stack = hooks.SAVED_TENSOR_HOOKS, hooks.HOOK_STACK_FUNCTIONS
     own = engine.hooks_for_guards(functools.partial(recomputation.judge, engine))
-    return [*stack, *own, *new_readers.install(engine), *identities.install()]
-
-
-def curing_hooks(engine: Engine) -> list[hooks.Hook]:
-    return [split_outputs.install(engine.override_split), module_hooks.install()]
+    common = [*stack, *own, *new_readers.install(engine), *identities.install()]
+    curing = [split_outputs.install(engine.override_split), module_hooks.install()] if cures else []
+    return common + curing

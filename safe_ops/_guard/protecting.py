@@ -62,7 +62,7 @@ def _attribute_refusal(record: Record, problem: str) -> InplaceError:
 
 
 def prepare(engine: Engine, *, cures: bool = True) -> list[tuple[list[Hook], Trial]]:
-    needed = [*needs.common_hooks(engine), *(needs.curing_hooks(engine) if cures else ())]
+    needed = needs.hooks_for(engine, cures)
     return [(needed, needs.trial("protect", functools.partial(Protection, "allow"), engine))]
 
 

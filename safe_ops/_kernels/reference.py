@@ -18,10 +18,6 @@ _GATHER = 0x0102040810204080
 _ranked = functools.partial(torch.argsort, dim=1, descending=True, stable=True)
 
 
-def _shifts(like: Tensor) -> Tensor:
-    return torch.arange(8, dtype=torch.uint8, device=like.device)
-
-
 def pack(flags: Tensor, invert: bool, mask: Tensor) -> None:
     padded = flags.new_zeros(mask.numel() * 8)
     torch.logical_not(flags, out=padded[: flags.numel()])
@@ -31,7 +27,8 @@ def pack(flags: Tensor, invert: bool, mask: Tensor) -> None:
 
 
 def unpack(mask: Tensor, count: int) -> Tensor:
-    return (mask[:, None] >> _shifts(mask) & 1).view(-1)[:count].bool()
+    shifts = torch.arange(8, dtype=torch.uint8, device=mask.device)
+    return (mask[:, None] >> shifts & 1).view(-1)[:count].bool()
 
 
 def widen(x: Tensor) -> Tensor:

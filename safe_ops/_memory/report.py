@@ -51,11 +51,15 @@ class MemoryReport:
 
 
 def _code(way: Way, model: nn.Module) -> str:
+    compiles = 'model.compile(backend="safe_ops")'
+    # On an older torch, that method does nothing for a class of torch's own, such as Sequential.
+    if type(model).forward.__module__.startswith("torch.") and internals.is_older_than("2.16"):
+        compiles = 'import torch\nmodel = torch.compile(model, backend="safe_ops")'
     lines = [
         way.recomputes and "safe_ops.recompute().start()",
         way.patches and 'safe_ops.patch(ops="all")',
         way.mark and f"safe_ops.{'fuse' if way.mark is fuse_layer else 'convert'}(model)",
-        way.compiles and 'model.compile(backend="safe_ops")',
+        way.compiles and compiles,
         way.checkpoints and checkpointing.code_for(model),
     ]
     code = "\n".join(line for line in lines if isinstance(line, str))

@@ -1,11 +1,9 @@
 """One forward and backward of a model, measured, that leaves no trace."""
 
 import contextlib
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -54,8 +52,7 @@ class _Counting:
 
     def _running_layer(self) -> str:
         """Hooks would tell this too, but they would keep a norm and its activation apart."""
-        frame: FrameType | None = sys._getframe()
-        while frame := frame and frame.f_back:
+        for frame in graph.frames():
             is_call = frame.f_code is internals.outer_module_call_code()
             if is_call and (name := self._names.get(id(frame.f_locals["self"]))) is not None:
                 return name

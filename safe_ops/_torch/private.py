@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from .core import has_python_dispatch, in_dispatch_mode, never_compiled
 from .names import find
@@ -118,10 +117,9 @@ def backward_inputs(call: types.FrameType) -> tuple[Any, ...]:
     return call.f_locals["args"][3]
 
 
-def backward_arguments(call: types.FrameType) -> tuple[list[Node], list[Tensor]]:
-    """The roots and their gradients, of the backward that this frame has started."""
-    nodes = [getattr(root, "grad_fn", getattr(root, "node", None)) for root in backward_roots(call)]
-    return [node for node in nodes if node], [g for g in call.f_locals["args"][0] if g is not None]
+def backward_gradients(call: types.FrameType) -> list[Tensor]:
+    """Those that were given for its roots."""
+    return [grad for grad in call.f_locals["args"][0] if grad is not None]
 
 
 # Functions

@@ -12,6 +12,7 @@ from safe_ops._memory import report as report_module
 from safe_ops._memory.allocations import live_and_peak
 from safe_ops._ops.marks import SAFE
 
+from ..backend.harness import fused_count, node_names
 from ..harness import assert_equal, assert_same, needs_extension, needs_native_engine
 
 
@@ -166,6 +167,14 @@ def test_report_names_the_loss_groups_layers_and_gives_code_that_works(capsys, m
     model(x).backward()
     peak = live_and_peak(lambda: model(x).backward())[1]
     assert peak == pytest.approx(report.peak[report.recommended], rel=0.1)
+
+
+@needs_extension
+def test_reports_code_for_the_backend_fuses_a_plain_sequential():
+    model = nn.Sequential(nn.Conv2d(2, 8, 1), nn.BatchNorm2d(8), nn.ReLU())
+    names = {"model": model}
+    exec(report_module._code(report_module._WAYS['backend="safe_ops"'], model), names)
+    assert fused_count(node_names(names["model"](torch.randn(4, 2, 8, 8)))) == 1
 
 
 def test_report_recommends_nothing_that_updates_statistics_twice(capsys):

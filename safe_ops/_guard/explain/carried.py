@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ... import _torch as internals
-from ..._autograd.graph import engine_call, inputs_of, leaf_of, walk
+from ..._autograd.graph import engine_call, inputs_of, leaf_of, nodes_of, walk
 from ..._autograd.tensors import storage_of
 from ..._saved import sites
 from .. import advice
@@ -65,7 +65,7 @@ def over_a_step(storage: int, boundary: int | None, entries: Sequence[Entry]) ->
     """The same in the running backward, for a weight that the step has changed."""
     if (call := engine_call()) is None:
         return None
-    roots, _ = internals.backward_arguments(call)
+    roots = nodes_of(internals.backward_roots(call))
     return find(roots, entries, boundary, reads(storage), reads(storage))
 
 

@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdRef
 
 from ... import _torch as internals
 from ..._autograd import slots
-from ..._autograd.graph import engine_call
+from ..._autograd.graph import engine_call, nodes_of
 from ..._autograd.tensors import storage_of
 from ..._saved import callers, records, sites
 from ..._saved.records import Culprit, Record
@@ -89,7 +89,7 @@ class SavedTensor:
             is_retained = any(backward.retains_graph for backward in earlier)
             return "carried_graph", *carried.account(node, entries, is_retained)[1:]
         if node is None and earlier and earlier[0].tick < written:
-            roots = internals.backward_arguments(call)[0] if (call := engine_call()) else []
+            roots = nodes_of(internals.backward_roots(call)) if (call := engine_call()) else []
             cure = two_losses.cure(roots, earlier[0].tick) if roots else advice.TWO_LOSSES
             return "parameter", quote("Another loss had its backward at", earlier[0].site)[:1], cure
         return "parameter", [], advice.WRITTEN_TOO_SOON

@@ -35,7 +35,7 @@ def _copy_of(grad: Tensor, policy: Any) -> Tensor:
 
 def _given() -> list[Tensor]:
     call = engine_call()
-    return internals.backward_arguments(call)[1] if call else []
+    return internals.backward_gradients(call) if call else []
 
 
 def _check(saved: Any, owner: str, policy: Any) -> bool:
