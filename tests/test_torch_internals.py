@@ -241,6 +241,16 @@ def test_watched_version_holds_no_memory():
     assert moved() and read() == 1
 
 
+def test_weak_storage_holds_no_memory_but_what_it_gives_does():
+    x = torch.ones(2, dtype=torch.uint8)
+    weak = internals.weak_storage(x)
+    storage = weak()
+    del x
+    assert storage.tolist() == [1, 1] and weak() is storage
+    del storage
+    assert weak() is None
+
+
 def test_cached_parametrizations():
     layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2))
     with torch.nn.utils.parametrize.cached():
