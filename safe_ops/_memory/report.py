@@ -50,16 +50,19 @@ class MemoryReport:
     channels_last_seconds: float | None
 
 
-def _code(way: Way, model: nn.Module) -> str:
-    compiles = 'model.compile(backend="safe_ops")'
-    # On an older torch, that method does nothing for a class of torch's own, such as Sequential.
+def _compiling_code(model: nn.Module) -> str:
+    """An older torch's method does nothing for a class of torch's own, such as Sequential."""
     if type(model).forward.__module__.startswith("torch.") and internals.is_older_than("2.16"):
-        compiles = 'import torch\nmodel = torch.compile(model, backend="safe_ops")'
+        return 'import torch\nmodel = torch.compile(model, backend="safe_ops")'
+    return 'model.compile(backend="safe_ops")'
+
+
+def _code(way: Way, model: nn.Module) -> str:
     lines = [
         way.recomputes and "safe_ops.recompute().start()",
         way.patches and 'safe_ops.patch(ops="all")',
         way.mark and f"safe_ops.{'fuse' if way.mark is fuse_layer else 'convert'}(model)",
-        way.compiles and compiles,
+        way.compiles and _compiling_code(model),
         way.checkpoints and checkpointing.code_for(model),
     ]
     code = "\n".join(line for line in lines if isinstance(line, str))

@@ -13,7 +13,7 @@ from safe_ops._memory.allocations import live_and_peak
 from safe_ops._ops.marks import SAFE
 
 from ..backend.harness import fused_count, node_names
-from ..harness import assert_equal, assert_same, needs_extension, needs_native_engine
+from ..harness import TORCHSCRIPT, assert_equal, assert_same, needs_extension, needs_native_engine
 
 
 def network():
@@ -175,6 +175,11 @@ def test_reports_code_for_the_backend_fuses_a_plain_sequential():
     names = {"model": model}
     exec(report_module._code(report_module._WAYS['backend="safe_ops"'], model), names)
     assert fused_count(node_names(names["model"](torch.randn(4, 2, 8, 8)))) == 1
+
+
+def test_report_takes_a_scripted_model():
+    model = TORCHSCRIPT.script(nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
+    assert memory_report(model, torch.ones(2, 4)).kept["stock"] > 0
 
 
 def test_report_recommends_nothing_that_updates_statistics_twice(capsys):
