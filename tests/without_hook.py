@@ -3,7 +3,6 @@
 It prints the warnings and errors of each feature.
 """
 
-import functools
 import sys
 import warnings
 
@@ -19,7 +18,7 @@ def outcome(check):
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", RuntimeWarning)
         try:
-            check()
+            check(torch.device("cpu"))
         except Exception as error:
             return [f"{type(error).__name__}: {error}"]
     return [str(warning.message) for warning in caught]
@@ -27,12 +26,8 @@ def outcome(check):
 
 def outcomes_without(name):
     getattr(hooks, name).install = lambda *_: None
-    checks = {
-        name: functools.partial(check, torch.device("cpu"))
-        for name, check in _self_check.CHECKS.items()
-        if "compile" not in name
-    }
-    return {f: outcome(checks[f"{f}()"]) for f in ("patch", "recompute", "protect", "diagnose")}
+    features = "patch", "recompute", "protect", "diagnose"
+    return {feature: outcome(_self_check.CHECKS[f"{feature}()"]) for feature in features}
 
 
 if __name__ == "__main__":

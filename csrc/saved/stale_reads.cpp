@@ -71,6 +71,8 @@ struct Frame {
 thread_local std::vector<Frame> frames;
 thread_local autograd::Node* probed_node = nullptr;
 
+bool is_checking() { return !frames.empty() && frames.back().rerun; }
+
 // An observer cannot raise, so the engine is left to, as soon as the node returns.
 struct Verdict final : autograd::FunctionPostHook {
   std::shared_ptr<Rerun> held;
@@ -235,8 +237,6 @@ bool in_function_forward() {
   const auto& state = c10::AutogradState::get_tls_state();
   return !state.get_fw_grad_mode() && !state.get_inference_mode();
 }
-
-bool is_checking() { return !frames.empty() && frames.back().rerun; }
 
 bool is_replayed(int64_t drawn) {
   return !is_checking() || drawn >= frames.back().rerun->next_node;

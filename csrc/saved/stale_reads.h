@@ -36,7 +36,6 @@ struct Rerun {
 void judge(const Rerun& rerun);
 
 bool in_function_forward();
-bool is_checking();  // Whether this thread may be inside a recomputation.
 // False inside a recomputation whose forward began after this sequence number.
 bool is_replayed(int64_t drawn);
 void note_other_noise();

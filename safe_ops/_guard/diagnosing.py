@@ -210,10 +210,9 @@ class _Diagnosis(Policy):
         if stock_errors.kind_of(error) == "recomputation" and self._latest_rerun:
             explained = self._latest_rerun.error(None, None, error)  # type: ignore[arg-type]
         elif isinstance(error, RuntimeError):
-            rerun = self._latest_rerun
+            lost_hook, rerun = self._lost_hook, self._latest_rerun
             reentrant = rerun.site if rerun and rerun.changes_kernels else -1
-            lines = stock_errors.Suspects(self._lost_hook, reentrant)
-            explained = stock_errors.explain(error, site, inputs, is_backward, lines)
+            explained = stock_errors.explain(error, site, inputs, is_backward, lost_hook, reentrant)
         errors.add_hint(error, "diagnose")
         if isinstance(fault := explained or error, InplaceError):
             self.faults.add(fault, ends_run=self.cures)

@@ -150,17 +150,6 @@ def step(model, x, context=nothing, cast=None):
         return [out.detach(), *torch.autograd.grad(loss, [x, *learned])]
 
 
-def node_names(tensor):
-    names, todo, seen = [], [tensor.grad_fn], set()
-    while todo:
-        node = todo.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            names.append(node.name())
-            todo += [following for following, _ in node.next_functions]
-    return names
-
-
 def joined(size=2048):
     """Under recompute(), a and b are sources of a concatenation. Stock saves neither."""
     torch.manual_seed(0)

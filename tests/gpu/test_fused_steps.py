@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import safe_ops
 from safe_ops._backend import compile_graph
 
+from ..backend.harness import fused_count, node_names
 from ..harness import DEVICE, needs_native_engine
 from . import random_norms
 from .steps import (
@@ -27,7 +28,6 @@ from .steps import (
     network,
     new_stream,
     no_waiting,
-    node_names,
     nothing,
     on,
     one_process_group,
@@ -62,7 +62,7 @@ def test_backend_is_native_and_every_norm_fuses():
         for layout in (torch.contiguous_format, CL):
             ours, _ = twins()
             names = node_names(ours(randn(4, 3, 12, 12).contiguous(memory_format=layout)))
-            assert sum("NormActBackward" in name for name in names) == 5, names
+            assert fused_count(names) == 5, names
 
 
 def test_norms_have_stocks_types_and_strides_under_autocast():
@@ -275,4 +275,4 @@ def test_compilers_backend_has_eagers_types_strides_and_gradients():
             got, wanted = step(ours, x, cast=cast), step(stock, x, cast=cast)
             assert got[0].stride() == wanted[0].stride()
             near(got, wanted, 0.2 if cast else 5e-3, (cast, layout))
-            assert sum("NormActBackward" in name for name in node_names(ours(x))) == 5
+            assert fused_count(node_names(ours(x))) == 5

@@ -1,8 +1,5 @@
 """protect() refuses what no copy can cure, and diagnose() leaves a healthy program alone."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from safe_ops import InplaceError, diagnose, protect
 
-from ..harness import STOCK_ERROR, needs_native_engine
+from ..harness import STOCK_ERROR, needs_native_engine, python
 from ..saved.extension import triple_
 from .siblings import CASES, Thrifty
 
@@ -109,9 +106,8 @@ for step in range(3):
     loss.backward()
 """
     )
-    command = [sys.executable, "-m", "safe_ops", "run", "--diagnose", "--keep-going", script]
-    run = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert run.returncode and "Traceback" in run.stderr and "carried_graph" in run.stderr
+    run = python("-m", "safe_ops", "run", "--diagnose", "--keep-going", script, status=1)
+    assert "Traceback" in run.stderr and "carried_graph" in run.stderr
     assert "Fault 1, met 2 times" in run.stderr and "Fault 2, met 1 time:" in run.stderr
 
 

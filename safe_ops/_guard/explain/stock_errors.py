@@ -4,7 +4,7 @@ import linecache
 import re
 from collections.abc import Sequence
 from traceback import walk_tb
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -28,13 +28,6 @@ _KINDS = {
 _OVERLAP = "more than one element of the written-to tensor"
 _FREED = "storage of size 0", "its data is not allocated"
 hooked = calls.Notes()  # True for what a module with backward hooks has been given, or returned.
-
-
-class Suspects(NamedTuple):
-    """Sites that may explain a failed backward, or -1."""
-
-    lost_hook: int  # The latest write that has dropped a hook.
-    reentrant: int  # The latest reentrant checkpoint to have run again.
 
 
 def kind_of(error: BaseException) -> str | None:
@@ -79,10 +72,14 @@ def build(
 
 
 def explain(
-    error: RuntimeError, site: int, inputs: list[Tensor], is_backward: bool, suspects: Suspects
+    error: RuntimeError,
+    site: int,
+    inputs: list[Tensor],
+    is_backward: bool,
+    lost_hook: int,  # The site of the latest write that has dropped a hook, or -1.
+    reentrant: int,  # That of the latest reentrant checkpoint to have run again, or -1.
 ) -> InplaceError | None:
     """For the error of a call at this site. Its inputs are not always known."""
-    lost_hook, reentrant = suspects
     kind, words = kind_of(error), headline(error)
     if kind == "carried_graph":
         facts, cure, at_fault = second_backward.explain(
